@@ -10,11 +10,13 @@ if get_option('benchmarks')
   add_project_arguments('-std=c++17', language: 'cpp')
 endif
 
+cc = meson.get_compiler('c')
 includes = include_directories('.', 'include')
 jansson = dependency('jansson', version: '>=2.13')
 threads = dependency('threads')
 
 subdir('proto')
+subdir('common')
 subdir('client/lib')
 if get_option('daemon')
   subdir('daemon')

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "common/rules/formula.h"
+#include "common/sys/file.h"
+#include "common/sys/text.h"
 #include "daemon/memory.h"
-#include "proto/file.h"
-#include "proto/formula.h"
-#include "proto/text.h"
 
 enum { MAX_DIVISOR = 1024, MAX_FILE_SIZE = 1 << 20 };
 

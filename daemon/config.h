@@ -1,8 +1,8 @@
 /* The admin's settings, from an INI file. */
 #pragma once
 
-#include "proto/cpuset.h"
-#include "proto/devices.h"
+#include "common/rules/devices.h"
+#include "common/sys/cpuset.h"
 
 #define DEFAULT_CONFIG "/etc/allot/allot.conf"
 

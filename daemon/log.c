@@ -8,7 +8,7 @@
 #include <systemd/sd-journal.h>
 #include <unistd.h>
 
-#include "proto/text.h"
+#include "common/sys/text.h"
 
 /* The variable is inherited, so it counts only if it names our own stderr. */
 static bool on_journal(void)

@@ -1,12 +1,12 @@
 #include <getopt.h>
 #include <stdlib.h>
 
+#include "common/rules/formula.h"
+#include "common/sys/text.h"
+#include "daemon/api/views.h"
+#include "daemon/ledger/admission.h"
 #include "daemon/log.h"
-#include "daemon/server/admission.h"
-#include "daemon/server/service.h"
-#include "daemon/server/views.h"
-#include "proto/formula.h"
-#include "proto/text.h"
+#include "daemon/loop/service.h"
 
 static const char USAGE[] =
     "usage: allotd [--socket PATH] [--config FILE] [--topology FILE.xml] [--idle-exit SECONDS]\n"

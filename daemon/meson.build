@@ -1,7 +1,7 @@
 policy_library = static_library('policy', 'policy/confinement.c', 'policy/demand.c', 'policy/fair.c',
   'policy/lend.c', 'policy/node.c', 'policy/partition.c', 'policy/policy.c', 'policy/shares.c',
-  dependencies: proto)
-policy = declare_dependency(link_with: policy_library, dependencies: proto)
+  dependencies: common)
+policy = declare_dependency(link_with: policy_library, dependencies: common)
 
 interfaces = custom_target('interfaces', output: 'interfaces.h', capture: true,
   input: ['../proto/io.allot.Broker.varlink', '../proto/org.varlink.service.varlink'],
@@ -11,10 +11,10 @@ daemon_dependencies = [policy, dependency('libuv'), dependency('libsystemd'), de
   dependency('inih'), cc.find_library('m')]
 daemon_library = static_library('daemon', interfaces, 'config.c', 'log.c',
   'node/cpu_load.c', 'node/discovery.c', 'node/machine.c', 'node/meter.c', 'node/topology.c',
-  'server/activity.c', 'server/admission.c', 'server/caps.c', 'server/connection.c', 'server/explain.c',
-  'server/join.c', 'server/ledger.c', 'server/member_view.c', 'server/methods.c',
-  'server/monitor.c', 'server/publish.c',
-  'server/scopes.c', 'server/seats.c', 'server/service.c', 'server/store.c', 'server/views.c',
+  'ledger/activity.c', 'ledger/admission.c', 'ledger/caps.c', 'api/connection.c', 'api/explain.c',
+  'api/join.c', 'ledger/ledger.c', 'api/member_view.c', 'api/methods.c',
+  'loop/monitor.c', 'loop/publish.c',
+  'ledger/scopes.c', 'ledger/seats.c', 'loop/service.c', 'ledger/store.c', 'api/views.c',
   dependencies: daemon_dependencies)
 daemon = declare_dependency(link_with: daemon_library, dependencies: daemon_dependencies)
 

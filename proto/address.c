@@ -9,8 +9,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "proto/clock.h"
-#include "proto/text.h"
+#include "common/sys/clock.h"
+#include "common/sys/text.h"
 
 /* The kernel gives its first PID namespace this fixed inode number. */
 #define HOST_PID_NAMESPACE 0xeffffffcU

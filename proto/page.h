@@ -12,8 +12,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "proto/clock.h"
-#include "proto/cpuset.h"
+#include "common/sys/clock.h"
+#include "common/sys/cpuset.h"
 
 enum {
     PAGE_VERSION = 1,

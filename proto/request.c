@@ -9,12 +9,12 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-#include "proto/cpuset.h"
-#include "proto/file.h"
-#include "proto/identity.h"
-#include "proto/process.h"
-#include "proto/text.h"
-#include "proto/visible.h"
+#include "common/rules/identity.h"
+#include "common/rules/visible.h"
+#include "common/sys/cpuset.h"
+#include "common/sys/file.h"
+#include "common/sys/process.h"
+#include "common/sys/text.h"
 
 enum { MAX_TEXT = 256, MAX_VALUE = 4096, MAX_WRAPPERS = 8 };
 

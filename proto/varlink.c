@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "proto/clock.h"
+#include "common/sys/clock.h"
 
 enum { FIRST_INBOX_SIZE = 4096, MAX_REPLY_SIZE = 256 << 20 };
 

@@ -1,7 +1,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "client/cli/cli.h"
+#include "client/cli/shared/cli.h"
 
 static const struct command {
     const char *name, *summary;

@@ -1,9 +1,15 @@
-cli_library = static_library('cli', 'cli.c', dependencies: proto)
-cli_common = declare_dependency(link_with: cli_library, dependencies: proto)
-subdir('admin')
+cli_library = static_library('cli', 'shared/cli.c', 'shared/events.c', 'shared/ledger.c', 'shared/output.c',
+  dependencies: common)
+cli_shared = declare_dependency(link_with: cli_library, dependencies: common)
 
-launcher_sources = files('launch/launchers.c', 'launch/programs.c')
-executable('allot', 'main.c', 'elastic.c', admin_sources, join_sources, launcher_sources,
-  'launch/caller.c', 'launch/detach.c', 'launch/exports.c', 'launch/own_daemon.c', 'launch/run.c',
-  'helper/binder.c', 'helper/helper.c', 'helper/ranks.c',
-  dependencies: cli_common, install: true)
+launcher_sources = files('run/launchers.c', 'run/programs.c')
+run_sources = files('run/binder.c', 'run/caller.c', 'run/detach.c', 'run/elastic.c', 'run/exports.c', 'run/helper.c',
+  'run/own_daemon.c', 'run/ranks.c', 'run/report.c', 'run/report_parent.c', 'run/run.c', 'run/witness.c')
+admin_sources = files('admin/explain.c', 'admin/findings.c', 'admin/metrics.c', 'admin/plan.c', 'admin/set.c',
+  'admin/status.c', 'admin/top_launcher.c', 'admin/watch.c')
+executable('allot', 'main.c', run_sources, admin_sources, join_sources, launcher_sources,
+  dependencies: cli_shared, install: true)
+
+# `allot top` looks for this program at ../libexec/allot from its own directory.
+executable('allot-top', 'top/main.c', 'top/map.c', 'top/members.c', 'top/paint.c', 'top/view.c',
+  dependencies: [cli_shared, dependency('ncursesw')], install: true, install_dir: 'libexec/allot')

@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "proto/cpuset.h"
+#include "common/sys/cpuset.h"
 #include "proto/page.h"
 
 /* The start of every allot_member, visible here so that a loop reads its grant without a call. */

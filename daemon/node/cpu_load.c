@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "proto/clock.h"
-#include "proto/file.h"
+#include "common/sys/clock.h"
+#include "common/sys/file.h"
 
 void cpu_load_read(struct cpu_load *load, const struct node *node, uint64_t now)
 {

@@ -4,10 +4,10 @@
 #include <hwloc/glibc-sched.h>
 #include <stdio.h>
 
+#include "common/rules/formula.h"
+#include "common/sys/file.h"
+#include "common/sys/text.h"
 #include "daemon/memory.h"
-#include "proto/file.h"
-#include "proto/formula.h"
-#include "proto/text.h"
 
 static void read_names_from_file(struct device *device, hwloc_obj_t function)
 {

@@ -2,12 +2,12 @@
 
 #include <stdlib.h>
 
+#include "common/sys/file.h"
+#include "common/sys/text.h"
 #include "daemon/log.h"
 #include "daemon/node/discovery.h"
 #include "daemon/node/topology.h"
-#include "proto/file.h"
 #include "proto/request.h"
-#include "proto/text.h"
 
 static bool load_node(struct machine *machine, const struct config *config, char *error)
 {

@@ -4,9 +4,9 @@
 
 #include <jansson.h>
 
+#include "common/sys/cgroup.h"
 #include "daemon/config.h"
 #include "daemon/policy/policy.h"
-#include "proto/cgroup.h"
 
 struct machine {
     const char *config_path, *topology_path; /* either may be NULL */

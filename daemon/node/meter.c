@@ -1,7 +1,7 @@
 #include "daemon/node/meter.h"
 
+#include "common/sys/clock.h"
 #include "daemon/memory.h"
-#include "proto/clock.h"
 
 /* A fork bomb must not take the daemon with it. The rest counts as load from outside. */
 enum { MAX_THREADS_SURVEYED = 4096 };

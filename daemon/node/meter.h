@@ -4,7 +4,7 @@
  * and reads every thread's waiting time, and is not. */
 #pragma once
 
-#include "proto/process.h"
+#include "common/sys/process.h"
 
 struct metered {
     pid_t pid;

@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "common/rules/formula.h"
 #include "daemon/memory.h"
 #include "daemon/node/discovery.h"
-#include "proto/formula.h"
 
 /* Where firmware gives no distances. They are on its scale, less the 10 that means "local". */
 enum { SAME_NUMA = 1, SAME_PACKAGE = 2, OTHER_PACKAGE = 11 };

@@ -1,8 +1,8 @@
 /* What affinity, cpusets, quotas and caps do to budgets and homes. */
+#include "common/rules/formula.h"
 #include "daemon/memory.h"
 #include "daemon/policy/partition.h"
 #include "daemon/policy/steps.h"
-#include "proto/formula.h"
 
 /* One claim's part in a group. `position` is its place in the fair order. */
 struct membership {

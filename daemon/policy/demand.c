@@ -3,7 +3,7 @@
 #include <limits.h>
 #include <stdbool.h>
 
-#include "proto/formula.h"
+#include "common/rules/formula.h"
 
 #define SHORTEST_HOLD (100 * MILLISECOND)
 #define LONGEST_HOLD (3200 * MILLISECOND)

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#include "proto/clock.h"
+#include "common/sys/clock.h"
 
 /* How often members are measured. An owner that wakes is noticed within two of these. */
 #define SAMPLE_PERIOD (40 * MILLISECOND)

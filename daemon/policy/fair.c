@@ -1,6 +1,6 @@
 #include "daemon/policy/fair.h"
 
-#include "proto/formula.h"
+#include "common/rules/formula.h"
 
 struct claim_list fair_take(const struct claim *claims, struct claim_list *rest, enum fair_level level)
 {

@@ -1,8 +1,8 @@
 /* Lending. Cores are spoken for in this order: by their owners, by members that overflow their homes, by load
  * from outside, and by owners that can use more threads than their budget. What is left is lent, one thread a
  * core. Nothing here touches a budget. */
+#include "common/rules/formula.h"
 #include "daemon/policy/steps.h"
-#include "proto/formula.h"
 
 enum core_state { LONG_IDLE, IDLE, TAKEN };
 enum { NOBODY = -1, MAX_ROUNDS = 4 };

@@ -1,7 +1,7 @@
 #include "daemon/policy/node.h"
 
+#include "common/rules/formula.h"
 #include "daemon/policy/partition.h"
-#include "proto/formula.h"
 
 void node_assign_homes(struct node *node)
 {

@@ -1,8 +1,8 @@
 /* The node as the policy sees it. */
 #pragma once
 
-#include "proto/cpuset.h"
-#include "proto/devices.h"
+#include "common/rules/devices.h"
+#include "common/sys/cpuset.h"
 
 enum { MAX_CORE_CPUS = 8, MAX_DOMAINS = 256 };
 

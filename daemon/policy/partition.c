@@ -2,7 +2,7 @@
 
 #include <limits.h>
 
-#include "proto/formula.h"
+#include "common/rules/formula.h"
 
 /* The cores still to be dealt: domain d has cores[next[d]] up to cores[end[d]]. */
 struct stock {

@@ -1,6 +1,6 @@
+#include "common/rules/formula.h"
 #include "daemon/memory.h"
 #include "daemon/policy/steps.h"
-#include "proto/formula.h"
 
 enum { SCRATCH_ARRAYS = sizeof((struct policy *)0)->scratch / sizeof(unsigned *) };
 

@@ -6,9 +6,9 @@
 
 #include <sys/types.h>
 
+#include "common/rules/visible.h"
 #include "daemon/policy/node.h"
 #include "proto/page.h"
-#include "proto/visible.h"
 
 enum limit_kind { LIMIT_AFFINITY, LIMIT_CPUSET, LIMIT_QUOTA, LIMIT_JOB_CAP, LIMIT_USER_CAP };
 enum { MAX_LIMITS = 8 };

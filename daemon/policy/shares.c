@@ -1,8 +1,8 @@
 /* Who splits which share and which home. */
+#include "common/rules/formula.h"
 #include "daemon/memory.h"
 #include "daemon/policy/partition.h"
 #include "daemon/policy/steps.h"
-#include "proto/formula.h"
 
 enum { DEVICELESS = MAX_DEVICES, BUCKETS };
 

@@ -1,8 +1,8 @@
 /* The steps of policy_budget(), in order. */
 #pragma once
 
+#include "common/rules/formula.h"
 #include "daemon/policy/fair.h"
-#include "proto/formula.h"
 
 /* Sets each grant's formula and home from its device's share. */
 void split_shares(struct policy *policy, const struct scope *scopes, unsigned scope_count);

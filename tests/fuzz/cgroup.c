@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "proto/cgroup.h"
+#include "common/sys/cgroup.h"
 #include "tests/fuzz/fuzz.h"
 
 static const char *next_field(char **rest)

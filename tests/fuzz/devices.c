@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/identity.h"
+#include "common/rules/identity.h"
+#include "common/rules/visible.h"
+#include "common/sys/text.h"
 #include "proto/page.h"
-#include "proto/text.h"
-#include "proto/visible.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MAX_FUNCTIONS = MAX_DEVICES + 2 };

@@ -6,11 +6,11 @@ rig = declare_dependency(sources: ['rig.c', node_file], dependencies: daemon,
 
 # With -Dfuzzers each target is a libFuzzer program. Otherwise it is a test that replays its saved inputs.
 foreach name, parts : {
-  'cgroup': proto,
+  'cgroup': common,
   'config': daemon,
-  'devices': proto,
-  'launchers': declare_dependency(sources: launcher_sources, dependencies: proto),
-  'replies': proto,
+  'devices': common,
+  'launchers': declare_dependency(sources: launcher_sources, dependencies: common),
+  'replies': common,
   'requests': rig,
   'state': rig,
 }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "proto/file.h"
+#include "common/sys/file.h"
 #include "tests/fuzz/fuzz.h"
 
 int main(int argc, char **argv)

@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "proto/text.h"
+#include "common/sys/text.h"
 #include "proto/varlink.h"
 #include "tests/fuzz/fuzz.h"
 

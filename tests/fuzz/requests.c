@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "daemon/server/publish.h"
+#include "daemon/loop/publish.h"
 #include "proto/address.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/rig.h"

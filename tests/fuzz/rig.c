@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "daemon/api/views.h"
+#include "daemon/loop/publish.h"
 #include "daemon/memory.h"
-#include "daemon/server/publish.h"
-#include "daemon/server/views.h"
 #include "tests/fuzz/fuzz.h"
 
 /* A chain of three generations and three children of the first, since ancestry decides who joins which job.

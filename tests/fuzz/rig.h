@@ -1,7 +1,7 @@
 /* A broker inside the fuzzer, on a generated node, with a few idle processes to enter in its ledger. */
 #pragma once
 
-#include "daemon/server/broker.h"
+#include "daemon/api/broker.h"
 
 /* The same broker at every call, with its state in the fuzz directory's "state". */
 struct broker *rig_broker(void);

@@ -14,7 +14,7 @@
 
 #include <cmocka.h>
 
-#include "proto/clock.h"
+#include "common/sys/clock.h"
 
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 

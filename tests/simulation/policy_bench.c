@@ -5,8 +5,8 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "common/rules/formula.h"
 #include "daemon/memory.h"
-#include "proto/formula.h"
 #include "tests/unit/made_up.h"
 
 enum { ROUNDS = 101, SIZES = 5, FEWEST = 250, MOST = FEWEST << (SIZES - 1), TARGET_MEMBERS = 1000 };

@@ -5,9 +5,9 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "common/rules/formula.h"
+#include "daemon/ledger/activity.h"
 #include "daemon/memory.h"
-#include "daemon/server/activity.h"
-#include "proto/formula.h"
 #include "tests/unit/invariants.h"
 #include "tests/unit/made_up.h"
 

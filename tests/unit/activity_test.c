@@ -1,5 +1,5 @@
 /* From samples to loans, for a measured member that is alone on a node without SMT. */
-#include "daemon/server/activity.h"
+#include "daemon/ledger/activity.h"
 #include "tests/unit/made_up.h"
 #include "tests/unit/unit.h"
 

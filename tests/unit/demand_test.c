@@ -1,6 +1,6 @@
 /* The estimate of a measured member's need and demand, for a member that is lent whatever it asks for. */
+#include "common/rules/formula.h"
 #include "daemon/policy/demand.h"
-#include "proto/formula.h"
 #include "tests/unit/unit.h"
 
 enum { BUDGET = 6, CORES = 48 };

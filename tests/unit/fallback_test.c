@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "client/lib/membership/join.h"
-#include "proto/cgroup.h"
-#include "proto/devices.h"
+#include "common/rules/devices.h"
+#include "common/sys/cgroup.h"
 #include "tests/unit/unit.h"
 
 static int devices_on_bus;

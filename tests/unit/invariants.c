@@ -1,6 +1,6 @@
 #include "tests/unit/invariants.h"
 
-#include "proto/formula.h"
+#include "common/rules/formula.h"
 
 static bool is_under(const struct claim *claim, const struct limit *limit)
 {

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "proto/cgroup.h"
-#include "proto/devices.h"
+#include "common/rules/devices.h"
+#include "common/sys/cgroup.h"
 #include "tests/unit/unit.h"
 
 #define V2 "30 24 0:26 / %1$s/v2 rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/cli/launch/launchers.h"
+#include "client/cli/run/launchers.h"
 #include "tests/unit/unit.h"
 
 static void expect(const char *command, const char *expected)

@@ -1,6 +1,6 @@
 #include "tests/unit/made_up.h"
 
-#include "proto/formula.h"
+#include "common/rules/formula.h"
 
 unsigned random_below(uint64_t *seed, unsigned bound)
 {

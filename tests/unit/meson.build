@@ -4,10 +4,10 @@ policy_checks = declare_dependency(dependencies: policy,
 foreach name, parts : {
   'activity': [policy_checks, daemon],
   'demand': policy,
-  'fallback': declare_dependency(sources: '../../client/lib/membership/fallback.c', dependencies: proto,
+  'fallback': declare_dependency(sources: '../../client/lib/membership/fallback.c', dependencies: common,
     link_args: '-Wl,--wrap=sysconf,--wrap=devices_scan,--wrap=cgroup_read_limits'),
-  'kernel_files': proto,
-  'launchers': declare_dependency(sources: launcher_sources, dependencies: proto),
+  'kernel_files': common,
+  'launchers': declare_dependency(sources: launcher_sources, dependencies: common),
   'policy': policy_checks,
 }
   test(name, executable(name + '_test', name + '_test.c', dependencies: [parts, cmocka]), suite: 'unit', timeout: 120)

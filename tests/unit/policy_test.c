@@ -1,5 +1,5 @@
 /* Properties of the policy over random nodes, members and loads. A failure names its seed. */
-#include "proto/formula.h"
+#include "common/rules/formula.h"
 #include "tests/unit/invariants.h"
 #include "tests/unit/made_up.h"
 #include "tests/unit/unit.h"

@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "client/cli/admin/findings.h"
-#include "client/cli/admin/output.h"
-#include "client/cli/cli.h"
-#include "proto/process.h"
+#include "client/cli/shared/cli.h"
+#include "client/cli/shared/output.h"
+#include "common/sys/process.h"
 #include "proto/request.h"
 
 static const char usage[] = "Usage: allot explain [--json] PID\n"

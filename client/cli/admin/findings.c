@@ -7,14 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/cli/cli.h"
-#include "proto/clock.h"
-#include "proto/cpuset.h"
-#include "proto/file.h"
-#include "proto/identity.h"
-#include "proto/process.h"
+#include "client/cli/shared/cli.h"
+#include "common/rules/identity.h"
+#include "common/sys/clock.h"
+#include "common/sys/cpuset.h"
+#include "common/sys/file.h"
+#include "common/sys/process.h"
+#include "common/sys/text.h"
 #include "proto/request.h"
-#include "proto/text.h"
 
 enum { GLANCES = 10, GLANCE_MS = 25 };
 

@@ -2,7 +2,7 @@
  * `findings`. */
 #pragma once
 
-#include "client/cli/admin/ledger.h"
+#include "client/cli/shared/ledger.h"
 
 /* The flags of `allot status`. */
 void findings_of_member(json_t *findings, const struct member *member);

@@ -5,10 +5,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "client/cli/admin/ledger.h"
-#include "client/cli/admin/output.h"
-#include "client/cli/cli.h"
-#include "proto/clock.h"
+#include "client/cli/shared/cli.h"
+#include "client/cli/shared/ledger.h"
+#include "client/cli/shared/output.h"
+#include "common/sys/clock.h"
 
 static const char usage[] =
     "Usage: allot metrics [--output FILE]\n"

@@ -7,10 +7,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "client/cli/admin/ledger.h"
-#include "client/cli/admin/output.h"
-#include "client/cli/cli.h"
-#include "proto/queue_plan.h"
+#include "client/cli/shared/cli.h"
+#include "client/cli/shared/ledger.h"
+#include "client/cli/shared/output.h"
+#include "common/rules/queue_plan.h"
 
 static const char usage[] =
     "Usage: allot plan [--topology FILE.xml] [--config FILE] [--ranks N] [--json]\n"

@@ -1,10 +1,10 @@
 /* allot set: caps a job or a user, and lifts the cap. */
 #include <string.h>
 
-#include "client/cli/admin/ledger.h"
-#include "client/cli/admin/output.h"
-#include "client/cli/cli.h"
-#include "proto/cpuset.h"
+#include "client/cli/shared/cli.h"
+#include "client/cli/shared/ledger.h"
+#include "client/cli/shared/output.h"
+#include "common/sys/cpuset.h"
 
 static const char usage[] = "Usage: allot set (--job JOB | --user USER) (--threads N | --lift)\n"
                             "Caps the sum of a job's or a user's threads. For root and the daemon's user.\n\n"

@@ -1,9 +1,9 @@
 /* allot status: who has the CPUs. */
 #include <string.h>
 
-#include "client/cli/admin/ledger.h"
-#include "client/cli/admin/output.h"
-#include "client/cli/cli.h"
+#include "client/cli/shared/cli.h"
+#include "client/cli/shared/ledger.h"
+#include "client/cli/shared/output.h"
 
 static const char usage[] = "Usage: allot status [--json] [--user USER] [--job JOB] [--device DEVICE]\n"
                             "Shows the node's devices, jobs and members.\n\n"

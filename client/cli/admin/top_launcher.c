@@ -3,7 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/cli/cli.h"
+#include "client/cli/shared/cli.h"
 
 int command_top(int argc, char **argv)
 {

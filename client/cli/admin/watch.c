@@ -5,10 +5,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/cli/admin/events.h"
-#include "client/cli/admin/output.h"
-#include "client/cli/cli.h"
-#include "proto/clock.h"
+#include "client/cli/shared/cli.h"
+#include "client/cli/shared/events.h"
+#include "client/cli/shared/output.h"
+#include "common/sys/clock.h"
 
 static const char usage[] = "Usage: allot watch\n"
                             "Prints a line of JSON for each member, then for each join, change and leave.\n";

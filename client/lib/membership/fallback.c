@@ -3,11 +3,11 @@
 #include <unistd.h>
 
 #include "client/lib/membership/join.h"
-#include "proto/cgroup.h"
-#include "proto/file.h"
-#include "proto/formula.h"
-#include "proto/identity.h"
-#include "proto/visible.h"
+#include "common/rules/formula.h"
+#include "common/rules/identity.h"
+#include "common/rules/visible.h"
+#include "common/sys/cgroup.h"
+#include "common/sys/file.h"
 
 /* A container that hides the PCI bus and shows one device is most often one eighth of a node. */
 enum { ASSUMED_DEVICES = 8 };

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "proto/formula.h"
+#include "common/rules/formula.h"
 
 static unsigned count_in(const json_t *reply, const char *field)
 {

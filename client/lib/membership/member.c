@@ -12,9 +12,9 @@
 #include <unistd.h>
 
 #include "client/lib/membership/join.h"
-#include "proto/formula.h"
+#include "common/rules/formula.h"
+#include "common/sys/text.h"
 #include "proto/request.h"
-#include "proto/text.h"
 
 #define FIRST_RETRY (100 * MILLISECOND)
 #define LONGEST_RETRY SECOND

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/lib/pool/queue.h"
-#include "proto/queue_plan.h"
+#include "common/rules/queue_plan.h"
 
 struct host_rules {
     unsigned width; /* 0: the grant */

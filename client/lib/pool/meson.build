@@ -1,2 +1,2 @@
-pool_hot_sources = files('countdown.c', 'crew.c', 'forms.c', 'gang.c', 'group.c', 'host_queue.c', 'loop.c')
-pool_cold_sources = files('demand.c', 'lane.c', 'placement.c', 'pool.c', 'queue.c', 'ring.c', 'trace.c', 'wait.c')
+pool_sources = files('countdown.c', 'crew.c', 'demand.c', 'forms.c', 'gang.c', 'group.c', 'host_queue.c',
+  'lane.c', 'loop.c', 'placement.c', 'pool.c', 'queue.c', 'ring.c', 'trace.c', 'wait.c')

@@ -13,8 +13,8 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "proto/clock.h"
-#include "proto/text.h"
+#include "common/sys/clock.h"
+#include "common/sys/text.h"
 
 enum { NAME_SIZE = 200, EVENT_SIZE = 2 * NAME_SIZE + 200, BUFFER_SIZE = 1 << 16 };
 

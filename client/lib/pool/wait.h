@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "proto/clock.h"
+#include "common/sys/clock.h"
 
 /* Two cache lines, since processors fetch them in pairs. */
 #define APART _Alignas(128)

@@ -1,0 +1,45 @@
+/* Which of the node's devices a process can see, in the order in which it numbers them. */
+#pragma once
+
+#include <jansson.h>
+
+#include "common/rules/devices.h"
+
+enum { NO_DEVICE = -1, UNKNOWN_DEVICE = -2 };
+
+struct device_list {
+    unsigned count;
+    int16_t devices[MAX_DEVICES]; /* indices into the node's devices, or UNKNOWN_DEVICE */
+};
+
+struct visibility {
+    struct device_list seen;
+    struct device_list given; /* what a scheduler or container left it, before its own variables */
+    const char *variable;     /* the last one that narrowed `seen`, or NULL */
+    const char *doubt;        /* why an entry is UNKNOWN_DEVICE */
+    bool scheduled;           /* Slurm named the job's devices, and `given` is those */
+};
+
+void visible_resolve(struct visibility *visibility, const struct device *devices, unsigned count,
+                     const json_t *request);
+
+/* The device that a rank (-1: a process that is none) works on, NO_DEVICE, or UNKNOWN_DEVICE. */
+int visible_device_of(const struct visibility *visibility, int rank);
+
+/* The index into `seen` that Paddle's launcher chose for this process, or -1. */
+int visible_selected(const json_t *request, const char **variable);
+
+/* Whether a variable bears on the above. */
+bool visible_reads(const char *name);
+
+/* Copies those of `variables` into a request's environment, and returns whether that changed it. */
+bool visible_adopt(json_t *request, json_t *variables);
+
+/* The first visible-device variable that is set to exactly one entry, or NULL. */
+const char *visible_single_variable(const json_t *request);
+
+/* The entries in the shortest visible-device list, or 0 if no variable lists any. */
+unsigned visible_listed(const json_t *request);
+
+/* Whether resolving needs the devices' `id` or `node`, which are costly to read. */
+bool visible_needs_names(const json_t *request, unsigned count);

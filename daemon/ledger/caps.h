@@ -1,0 +1,10 @@
+/* Admins' caps on jobs and users. They are stored, so that a restart keeps them. */
+#pragma once
+
+#include "daemon/ledger/ledger.h"
+
+/* A cap of 0 threads lifts it. Returns 0 or -errno. */
+int caps_set(struct ledger *ledger, struct cap cap);
+
+void caps_forget_ended_jobs(struct ledger *ledger);
+void caps_restore(struct ledger *ledger);

@@ -1,0 +1,105 @@
+#include "daemon/ledger/scopes.h"
+
+#include "common/rules/formula.h"
+#include "common/sys/text.h"
+#include "daemon/memory.h"
+
+struct origin {
+    uint64_t key;
+    bool container;
+    unsigned stated_cpus;
+};
+
+static bool sees_no_device(const struct visibility *visibility)
+{
+    return !visibility->seen.count && !visibility->scheduled;
+}
+
+/* A key of 0 means that the process belongs to the node at large. */
+static struct origin origin_of(const struct node *node, const struct process *process)
+{
+    const struct identity *identity = &process->facts.identity;
+    const struct visibility *visibility = &process->facts.visibility;
+    const struct confinement *confinement = &process->confinement;
+    bool own_devices = visibility->given.count < node->device_count;
+    if (identity->slurm_job >= 0 && (identity->slurm_cpus || confinement->allowed_key) &&
+        (own_devices || visibility->scheduled || sees_no_device(visibility)))
+        return (struct origin){text_hash(process->uid, &identity->slurm_job, sizeof identity->slurm_job) | 1,
+                               false, identity->slurm_cpus};
+    if (confinement->own_cpuset && own_devices && visibility->given.count)
+        return (struct origin){text_hash(confinement->limits[0].key, visibility->given.devices,
+                                         visibility->given.count * sizeof *visibility->given.devices) |
+                                   1,
+                               true, confinement->limits[0].threads};
+    return (struct origin){0};
+}
+
+bool process_is_scoped(const struct node *node, const struct process *process)
+{
+    return origin_of(node, process).key != 0;
+}
+
+/* Slurm binds each task to its own part, so the job's CPUs are what its tasks have between them. */
+static void add_to_scope(const struct node *node, struct scope *scope, const struct process *process)
+{
+    const struct visibility *visibility = &process->facts.visibility;
+    cpuset_or(&scope->cpus, process->confinement.allowed_key ? &process->confinement.allowed : &node->cpus);
+    for (unsigned i = 0; i < visibility->given.count && !sees_no_device(visibility); i++)
+        scope->devices[visibility->given.devices[i]] = true;
+}
+
+/* A cpuset that two containers have in common is neither's own. */
+static void dissolve_shared(struct ledger *ledger, const struct scope *scopes, const struct origin *origins,
+                            unsigned count)
+{
+    struct cpuset used = {0}, shared = {0};
+    for (unsigned i = 0; i < count; i++) {
+        struct cpuset overlap = scopes[i].cpus;
+        if (!origins[i].container)
+            continue;
+        cpuset_and(&overlap, &used);
+        cpuset_or(&shared, &overlap);
+        cpuset_or(&used, &scopes[i].cpus);
+    }
+    for (struct claim *claim = ledger->claims; claim < ledger->claims + ledger->seat_count; claim++)
+        if (claim->scope >= 0 && origins[claim->scope].container &&
+            cpuset_intersects(&scopes[claim->scope].cpus, &shared))
+            claim->scope = -1;
+}
+
+struct scope *scopes_assign(struct ledger *ledger, unsigned *count)
+{
+    const struct node *node = ledger->machine.node;
+    struct scope *scopes = NULL;
+    struct origin *origins = NULL;
+    unsigned found = 0, scope_capacity = 0, origin_capacity = 0;
+    for (unsigned seat = 0; seat < ledger->seat_count; seat++) {
+        if (!ledger->seats[seat].scoped)
+            continue;
+        const struct process *process = ledger->seats[seat].process;
+        struct origin origin = origin_of(node, process);
+        unsigned index = 0;
+        while (index < found && origins[index].key != origin.key)
+            index++;
+        if (index == found) {
+            found++;
+            RESERVE(scopes, scope_capacity, found);
+            RESERVE(origins, origin_capacity, found);
+            scopes[index] = (struct scope){0};
+            origins[index] = origin;
+        }
+        origins[index].stated_cpus = larger(origins[index].stated_cpus, origin.stated_cpus);
+        add_to_scope(node, &scopes[index], process);
+        ledger->claims[seat].scope = (int)index;
+    }
+    for (unsigned i = 0; i < found; i++) {
+        unsigned cpus = cpuset_count(&scopes[i].cpus),
+                 stated = smaller(origins[i].stated_cpus, node->processors);
+        scopes[i].processors = cpus >= node->processors && stated ? stated : larger(cpus, stated);
+    }
+    if (found)
+        dissolve_shared(ledger, scopes, origins, found);
+    free(origins);
+    *count = found;
+    return scopes;
+}

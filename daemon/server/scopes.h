@@ -1,9 +1,0 @@
-/* Finds the jobs that a scheduler or container gave their own CPUs and devices. */
-#pragma once
-
-#include "daemon/server/ledger.h"
-
-bool process_is_scoped(const struct node *node, const struct process *process);
-
-/* Sets the scope of each such claim, and returns the scopes, which the caller frees. */
-struct scope *scopes_assign(struct ledger *ledger, unsigned *count);
