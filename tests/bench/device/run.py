@@ -1,0 +1,131 @@
+"""How busy a job keeps a modelled device (see job.py), on the two CPUs that this process may use.
+
+Run it with a Python that has PyTorch and Pillow. A case is a function that hands compare() its rows. Every
+row builds a new loader, in a job that was started once, so imports are left out.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from model import STEP_SECONDS, Work
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from support.harness import Bed  # noqa: E402
+
+PLAIN = ()
+RUN = ("allot", "run", "--")
+
+LOADER_BOUND = Work(issuing=0.2, loading=1.7, workers=1)
+ISSUE_BOUND = Work(issuing=0.8, loading=0.7, workers=2)
+
+
+class Job(contextlib.AbstractContextManager):
+    """job.py, started in one way. Under allot it has its own daemon, on a node with one device."""
+
+    def __init__(self, launcher):
+        self.bed = Bed()
+        if launcher:
+            spare = ",".join(map(str, sorted(set(range(os.cpu_count())) - os.sched_getaffinity(0))))
+            self.bed.start_daemon(config="devices = 1\n" + (f"reserved = {spare}\n" if spare else ""))
+        command = (*launcher, sys.executable, Path(__file__).with_name("job.py"))
+        self.process = self.bed.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def __exit__(self, *details):
+        self.bed.__exit__(*details)
+
+    def ask(self, order):
+        print(json.dumps(order), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+
+class Results:
+    """For each row and round: the part of the time that the device was busy, and the workers at the end."""
+
+    def __init__(self, names):
+        self.busy = {name: [] for name in names}
+        self.workers = {name: [] for name in names}
+
+    def add(self, name, work, report):
+        ends = [end for end in report["ends"] if end >= work.seconds - work.timed_seconds]
+        self.busy[name].append((len(ends) - 1) * STEP_SECONDS / (ends[-1] - ends[0]))
+        self.workers[name].append(report["workers"])
+
+    def median(self, name):
+        return statistics.median(self.busy[name])
+
+    def ratio(self, above, below):
+        return statistics.median(a / b for a, b in zip(self.busy[above], self.busy[below]))
+
+
+def compare(title, rounds, rows):
+    """Runs every row, a launcher and a Work, once a round in random order, and prints its medians."""
+    print(title, flush=True)
+    results = Results(rows)
+    with contextlib.ExitStack() as stack:
+        jobs = {
+            launcher: stack.enter_context(Job(launcher)) for launcher in {row[0] for row in rows.values()}
+        }
+        # Every job has started by the last answer. All use that one, so that they do the same work.
+        costs = [job.ask(None) for job in jobs.values()][-1]
+        for _ in range(rounds):
+            for name in random.sample(list(rows), len(rows)):
+                launcher, work = rows[name]
+                results.add(name, work, jobs[launcher].ask({"work": asdict(work), "costs": costs}))
+    for name in rows:
+        print(f"  {name:44} busy {results.median(name):.2f}, workers {max(results.workers[name])}")
+    return results
+
+
+def figure(name, value, target=""):
+    print(f"  {name:44} {value:.3g}   {target and f'target: {target}'}", flush=True)
+
+
+def workers(rounds):
+    by_hand = {
+        f"{count} by hand": (PLAIN, replace(LOADER_BOUND, workers=count)) for count in (0, 1, 2, 4, 16)
+    }
+    results = compare("A loader-bound job", rounds, {**by_hand, "2 again": by_hand["2 by hand"]})
+    figure("control", results.ratio("2 again", "2 by hand"))
+
+
+def side_work(rounds):
+    disturbed = replace(ISSUE_BOUND, side_children=4)
+    rows = {
+        "alone, without allot": (PLAIN, ISSUE_BOUND),
+        "the same again": (PLAIN, ISSUE_BOUND),
+        "alone, allot run": (RUN, ISSUE_BOUND),
+        "side work, without allot": (PLAIN, disturbed),
+        "side work, allot run": (RUN, disturbed),
+    }
+    results = compare("A job that is busy issuing, and four busy children", rounds, rows)
+    figure("control", results.ratio("the same again", "alone, without allot"))
+    figure("side work / alone", results.ratio("side work, allot run", "alone, allot run"), "at least 0.95")
+    gain = results.ratio("side work, allot run", "side work, without allot")
+    figure("allot run / without allot", gain, "at least 2")
+
+
+CASES = {"workers": workers, "side-work": side_work}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", action="append", choices=CASES, help="default: all")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if len(os.sched_getaffinity(0)) != 2:
+        parser.error("this needs exactly two CPUs, on two cores: run it under `taskset -c A,B`")
+    for name in options.case or CASES:
+        CASES[name](options.rounds)
+
+
+if __name__ == "__main__":
+    main()
