@@ -1,5 +1,6 @@
 #include "daemon/config.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <ini.h>
 #include <stdio.h>
@@ -7,9 +8,10 @@
 #include <strings.h>
 
 #include "common/rules/formula.h"
-#include "common/sys/file.h"
 #include "common/sys/text.h"
 #include "daemon/memory.h"
+
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 enum { MAX_DIVISOR = 1024, MAX_FILE_SIZE = 1 << 20 };
 
@@ -18,6 +20,7 @@ static const char *set_divisor(struct config *config, char *value)
 {
     long divisor = text_number(value, MAX_DIVISOR);
     config->divisor = divisor;
+    config->divisor_set = true;
     return divisor >= 1 ? NULL : "a whole number from 1 to 1024";
 }
 
@@ -86,6 +89,26 @@ struct parser {
 #define REFUSE(parser, ...)                                                                                  \
     (snprintf((parser)->cause, sizeof(parser)->cause, __VA_ARGS__), (parser)->error_line = (parser)->line, 0)
 
+/* What is wrong with a line that would be read only in part, or not as it looks, or NULL. `length` leaves out
+ * its comment. */
+static const char *line_fault(const char *line, size_t length)
+{
+    const char *section_end = *line == '[' ? memchr(line, ']', length) : NULL;
+    if (section_end)
+        return strchr("#;\r\n", section_end[1 + strspn(section_end + 1, " \t")])
+                   ? NULL
+                   : "a section's name needs a line of its own";
+    if (memchr(line, ';', length))
+        return "a value cannot hold \";\": separate its entries with commas, and start a comment with #";
+    if (length && line[length] == '#' && isgraph((unsigned char)line[length - 1]) &&
+        isalnum((unsigned char)line[length + 1]))
+        return "a value cannot hold \"#\": put a space before a comment";
+    for (size_t i = 0; i < length; i++)
+        if (!isascii(line[i]))
+            return "the setting holds a character that is not ASCII, such as a no-break space or a long dash";
+    return NULL;
+}
+
 /* Feeds inih a line at a time, less its comment and its indentation, which inih would read as the
  * continuation of the line before. */
 static char *next_line(char *line, int size, void *stream)
@@ -94,16 +117,18 @@ static char *next_line(char *line, int size, void *stream)
     if (!*parser->rest || parser->error_line)
         return NULL;
     const char *start = parser->rest + strspn(parser->rest, " \t");
-    size_t length = strcspn(start, "#;\r\n");
+    size_t length = *start == ';' ? 0 : strcspn(start, "#\r\n");
     parser->rest = start + strcspn(start, "\r\n");
     parser->rest += text_starts_with(parser->rest, "\r\n") ? 2 : *parser->rest != '\0';
     parser->line++;
-    if (length >= (size_t)size) {
+    const char *fault = line_fault(start, length);
+    if (fault)
+        (void)REFUSE(parser, "%s", fault);
+    else if (length >= (size_t)size)
         (void)REFUSE(parser, "the line is longer than %d characters", size - 1);
-        return NULL;
-    }
-    *(char *)mempcpy(line, start, length) = '\0';
-    return line;
+    else
+        *(char *)mempcpy(line, start, length) = '\0';
+    return parser->error_line ? NULL : line;
 }
 
 static char *unquoted(char *value)
@@ -142,6 +167,7 @@ bool config_parse(struct config *config, const char *text, size_t length, const 
         snprintf(error, ERROR_SIZE, "%s:1: the file holds NUL bytes; save it as UTF-8", path);
         return false;
     }
+    text += text_starts_with(text, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0;
     struct parser parser = {{.divisor = DEFAULT_DIVISOR, .devices = -1, .lending = true}, text};
     int line = ini_parse_stream(next_line, &parser, on_setting, &parser);
     if (line && line != parser.error_line)
@@ -156,15 +182,18 @@ bool config_parse(struct config *config, const char *text, size_t length, const 
 bool config_load(struct config *config, const char *path, char error[ERROR_SIZE])
 {
     const char *name = path ? path : DEFAULT_CONFIG;
-    char *text = must(malloc(MAX_FILE_SIZE + 2));
-    ssize_t length = file_read(text, MAX_FILE_SIZE + 2, "%s", name);
+    char *text = NEW(char, MAX_FILE_SIZE + 2);
+    FILE *file = fopen(name, "re");
+    size_t length = file ? fread(text, 1, MAX_FILE_SIZE + 1, file) : 0;
     bool loaded = false;
-    if (length > MAX_FILE_SIZE)
+    if (file ? ferror(file) : path || errno != ENOENT)
+        snprintf(error, ERROR_SIZE, "%s: %s", name, strerror(errno));
+    else if (length > MAX_FILE_SIZE)
         snprintf(error, ERROR_SIZE, "%s: the file is larger than 1 MiB", name);
-    else if (length < 0 && (path || length != -ENOENT))
-        snprintf(error, ERROR_SIZE, "%s: %s", name, strerror((int)-length));
     else
-        loaded = config_parse(config, text, length < 0 ? 0 : length, name, error);
+        loaded = config_parse(config, text, length, name, error);
+    if (file)
+        fclose(file);
     free(text);
     return loaded;
 }

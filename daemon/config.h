@@ -10,6 +10,7 @@ enum { MAX_FURTHER_IDS = 32, ERROR_SIZE = 512 };
 
 struct config {
     unsigned divisor;
+    bool divisor_set; /* by the file, even if to the default */
     struct cpuset reserved;
     int devices; /* the stated count, or -1 to count them */
     struct pci_id further_ids[MAX_FURTHER_IDS];

@@ -43,6 +43,9 @@ static unsigned discover_in_file(struct node *node, struct cpuset *local, hwloc_
         if (!function)
             continue;
         hwloc_obj_t near = hwloc_get_non_io_ancestor_obj(topology, function);
+        if (hwloc_bitmap_iszero(near->cpuset))
+            node->device_numa[i] =
+                hwloc_bitmap_weight(near->nodeset) == 1 ? hwloc_bitmap_first(near->nodeset) : -1;
         while (near->parent && hwloc_bitmap_iszero(near->cpuset))
             near = near->parent;
         hwloc_cpuset_to_glibc_sched_affinity(topology, near->cpuset, (cpu_set_t *)&local[i], sizeof local[i]);
@@ -60,6 +63,11 @@ static unsigned discover_live(struct node *node, struct cpuset *local, const str
         char path[128];
         sprintf(path, PCI_DIRECTORY "/%s/local_cpulist", device->pci.address);
         cpuset_read_file(&local[i], path);
+        if (!cpuset_count(&local[i])) {
+            char numa[16];
+            file_read(numa, sizeof numa, PCI_DIRECTORY "/%s/numa_node", device->pci.address);
+            node->device_numa[i] = (int)text_number(numa, MAX_CPUS);
+        }
 
         /* DRM and accel drivers list their nodes under the device. */
         glob_t nodes;
@@ -87,6 +95,8 @@ static void number_nodes(struct node *node)
 bool discover_devices(struct node *node, struct cpuset *local, hwloc_topology_t topology,
                       const struct config *config)
 {
+    for (unsigned i = 0; i < MAX_DEVICES; i++)
+        node->device_numa[i] = NUMA_OF_LOCAL_CPUS;
     unsigned found =
         topology ? discover_in_file(node, local, topology, config) : discover_live(node, local, config);
     unsigned count = config->devices < 0 ? found : (unsigned)config->devices;

@@ -6,8 +6,11 @@
 #include "daemon/config.h"
 #include "daemon/policy/node.h"
 
+enum { NUMA_OF_LOCAL_CPUS = -2 };
+
 /* Adds the devices in `topology`, or this machine's if that is NULL, and sets the CPUs that are local to each
- * where they are known. False if there are too many. */
+ * where they are known. A device's NUMA node is left as NUMA_OF_LOCAL_CPUS, unless it has no such CPUs. False
+ * if there are too many. */
 bool discover_devices(struct node *node, struct cpuset *local, hwloc_topology_t topology,
                       const struct config *config);
 

@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include "common/rules/formula.h"
+#include "common/sys/file.h"
+#include "daemon/log.h"
 #include "daemon/memory.h"
 #include "daemon/node/discovery.h"
 
@@ -154,13 +156,13 @@ static void place_device(struct node *node, unsigned device, const struct found_
     }
 }
 
-/* Reserved CPUs count here: they do not move a device. Without a local CPU, all are. */
+/* The one NUMA node of the CPUs that are local to a device, or -1. Reserved CPUs count here: they do not move
+ * a device. */
 static int numa_of_device(hwloc_topology_t topology, const struct cpuset *local)
 {
     hwloc_obj_t found = NULL;
-    bool anywhere = !cpuset_count(local);
     for (hwloc_obj_t cpu = NULL; (cpu = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_PU, cpu));) {
-        if (!anywhere && (cpu->os_index >= MAX_CPUS || !cpuset_has(local, cpu->os_index)))
+        if (cpu->os_index >= MAX_CPUS || !cpuset_has(local, cpu->os_index))
             continue;
         hwloc_obj_t numa = numa_of(topology, cpu);
         if (found && numa != found)
@@ -168,6 +170,36 @@ static int numa_of_device(hwloc_topology_t topology, const struct cpuset *local)
         found = numa;
     }
     return found ? (int)found->os_index : -1;
+}
+
+/* hwloc does not say why it refuses a file, and a newer format is the one cause that is not damage. */
+static void explain_refusal(const char *xml, char *error)
+{
+    char head[8192];
+    file_read(head, sizeof head, "%s", xml);
+    const char *tag = strstr(head, "<topology"), *version = tag ? strstr(tag, "version=") : NULL;
+    long major = version ? strtol(version + strlen("version=") + 1, NULL, 10) : 0;
+    if (major > HWLOC_VERSION_MAJOR)
+        snprintf(error, ERROR_SIZE,
+                 "%s is in the format of hwloc %ld.0, which hwloc " HWLOC_VERSION
+                 " cannot read; write one with the `lstopo FILE.xml` of hwloc %d",
+                 xml, major, HWLOC_VERSION_MAJOR);
+    else
+        snprintf(error, ERROR_SIZE,
+                 "%s is not a topology that hwloc can read; write one with `lstopo FILE.xml`", xml);
+}
+
+/* This is no error: one file may serve nodes of several sizes, and a CPU may be offline for a while. */
+static void warn_of_missing_cpus(hwloc_topology_t topology, const struct cpuset *reserved)
+{
+    struct cpuset missing = {0};
+    char text[CPUSET_TEXT_SIZE];
+    CPUSET_FOREACH(cpu, reserved)
+        if (!hwloc_bitmap_isset(hwloc_topology_get_topology_cpuset(topology), cpu))
+            cpuset_add(&missing, cpu);
+    if (cpuset_count(&missing))
+        log_line(LOG_WARNING, "the setting `reserved` names CPUs that this node lacks or has offline: %s",
+                 cpuset_format(&missing, text));
 }
 
 static bool read_topology(hwloc_topology_t topology, const char *xml, char *error)
@@ -181,8 +213,7 @@ static bool read_topology(hwloc_topology_t topology, const char *xml, char *erro
     if (xml && access(xml, R_OK) < 0)
         snprintf(error, ERROR_SIZE, "%s: %s", xml, strerror(errno));
     else if (xml && (hwloc_topology_set_xml(topology, xml) < 0 || hwloc_topology_load(topology) < 0))
-        snprintf(error, ERROR_SIZE,
-                 "%s is not a topology that hwloc can read; write one with `lstopo FILE.xml`", xml);
+        explain_refusal(xml, error);
     else if (!xml && hwloc_topology_load(topology) < 0)
         snprintf(error, ERROR_SIZE, "cannot read this machine's topology: %s", strerror(errno));
     else if (hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PU) <= 0)
@@ -209,7 +240,8 @@ static bool fill(struct node *node, hwloc_topology_t topology, bool live, const 
         add_cores(node, topology, found, count);
         for (unsigned device = 0; device < node->device_count; device++) {
             place_device(node, device, found);
-            node->device_numa[device] = numa_of_device(topology, &local[device]);
+            if (node->device_numa[device] == NUMA_OF_LOCAL_CPUS)
+                node->device_numa[device] = numa_of_device(topology, &local[device]);
         }
     } else if (count) {
         snprintf(error, ERROR_SIZE, "the node has more than %d devices, which is allot's limit", MAX_DEVICES);
@@ -232,9 +264,11 @@ struct node *topology_load(const char *xml, const struct config *config, char er
         abort();
     struct node *node = NEW(struct node, 1);
     node->divisor = config->divisor;
+    node->divisor_for_all = config->divisor_set;
     node->lending = config->lending;
     if (read_topology(topology, xml, error) && fill(node, topology, !xml, config, error)) {
         node_assign_homes(node);
+        warn_of_missing_cpus(topology, &config->reserved);
     } else {
         free(node);
         node = NULL;

@@ -27,6 +27,7 @@ struct core_list {
 
 struct node {
     unsigned divisor;
+    bool divisor_for_all; /* the admin has set it, so it applies to members without a device too */
     bool lending;
 
     struct cpuset cpus; /* online and not reserved */

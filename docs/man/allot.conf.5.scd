@@ -10,9 +10,10 @@ _/etc/allot/allot.conf_
 
 # DESCRIPTION
 
-Each line is _key_ = _value_. A *#* starts a comment. The file and every key
-are optional. An unknown key, a repeated key, a bad value or a setting of more
-than 199 characters is an error.
+Each line is _key_ = _value_. A *#* starts a comment, and so does a *;* at the
+start of a line. The file and every key are optional. An unknown key, a repeated
+key, a bad value or a setting of more than 199 characters is an error. So is a
+line that could be read only in part, such as _reserved = 0-3;48-51_.
 
 *allotd --check* validates the file, and *systemctl reload allotd* applies it.
 Running members get their new budgets and homes at once, but a program that is
@@ -27,7 +28,8 @@ not elastic keeps the thread count that it started with.
 
 *reserved* = _CPU-LIST_ | *none*
 	CPUs that are in no home and do not count as processors, written as the
-	kernel writes them: _0-3,48-51_. By default, none.
+	kernel writes them: _0-3,48-51_. By default, none. CPUs that the node
+	lacks or has offline get a warning.
 
 *devices* = _NUMBER_ | *auto*
 	The number of accelerators, for a node where they cannot be counted. By

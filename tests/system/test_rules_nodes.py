@@ -156,6 +156,7 @@ CLEAN = "[node]\ndivisor = 1\nreserved = 0-7,48-55\ndevices = 4\nlending = no\n"
         f"\ufeff  # {'long ' * 100}\n{CLEAN}",
         CLEAN.replace("\n", " # why\n\t"),
         CLEAN.replace("0-7,48-55", '"0-7, 48-55"'),
+        "\ufeff; one; two\n" + CLEAN.replace("]", "] ; three"),
     ],
     ids=[
         "clean",
@@ -168,6 +169,7 @@ CLEAN = "[node]\ndivisor = 1\nreserved = 0-7,48-55\ndevices = 4\nlending = no\n"
         "BOM and comment",
         "indent",
         "quotes",
+        "semicolon comments",
     ],
 )
 def test_a_config_reads_the_same_however_it_was_saved(bed, text):
@@ -175,6 +177,34 @@ def test_a_config_reads_the_same_however_it_was_saved(bed, text):
     assert totals(status) == (80, 40, 4, 20)
     assert not status["node"]["lending"]
     assert set().union(*map(cpu_list, homes(bed))) == cpu_list("8-47,56-95")
+
+
+def test_reserved_cpus_that_the_node_lacks_are_named(bed):
+    bed.config.write_text("reserved = 0-3,94-99\n")
+    node = topology.write(bed.directory / "node.xml")
+    result = bed.run("allot", "plan", "--json", "--config", bed.config, "--topology", node, check=True)
+    assert json.loads(result.stdout)["processors"] == 90
+    assert result.stderr.endswith("lacks or has offline: 96-99\n")
+
+
+def test_a_config_from_a_pipe_is_read_to_its_end(bed):
+    node = topology.write(bed.directory / "node.xml")
+    slowly = "printf 'reserved = 0-3'; sleep 0.2; echo ,48-51"
+    result = bed.run("sh", "-c", f"({slowly}) | allot plan --json --config /dev/stdin --topology {node}")
+    assert json.loads(result.stdout)["reserved"] == "0-3,48-51"
+
+
+def test_a_file_from_a_newer_hwloc_is_refused_by_its_version(bed):
+    node = topology.write(bed.directory / "node.xml")
+    node.write_text(node.read_text().replace('<topology version="2.0"', '<topology version="9.0"'))
+    result = bed.run("allot", "plan", "--topology", node)
+    assert result.returncode == 2
+    assert "format of hwloc 9.0" in result.stderr
+
+
+def test_a_card_near_no_cpu_is_shown_on_its_own_numa_node(bed):
+    shape = {"packages": 2, "cores": 4, "threads": 1, "device_packages": [1, 0], "offline": range(4, 8)}
+    assert [device["numa"] for device in topology.serve(bed, **shape).call("Status")["devices"]] == [1, 0]
 
 
 @pytest.mark.parametrize("reserved", ["none", "0-23,48-71"])
@@ -199,6 +229,12 @@ def test_a_config_names_devices_that_allot_does_not_know(bed, text, devices):
         *[(f"reserved = {value}", "list of CPUs") for value in ("3-1", "0-", "a", "0 1", "4096")],
         *[(f"devices = {value}", "whole number from 0") for value in ("-1", "129")],
         *[(f"device_ids = {value}", "PCI ids") for value in ("10de", "10de:20b", "10de:20b00", "*:*")],
+        *[(f"reserved = 0-3{gap}48-51", "with commas") for gap in (";", " ; ", "; ")],
+        ("device_ids = 1e36:c033 ;1e3e:*", "with commas"),
+        ("reserved = 0-3#48-51", "space before a comment"),
+        ("[node] divisor = 1", "line of its own"),
+        ("divisor =\u00a01", "no-break space"),
+        ("reserved = 0\u20133", "long dash"),
         ("lending = maybe", "yes or no"),
         ("divsor = 2", 'unknown setting "divsor"'),
         ("divisor", "name = value"),
