@@ -1,4 +1,4 @@
-project('allot', 'c', version: '0.1.0', license: 'Apache-2.0', meson_version: '>=0.61',
+project('allot', 'c', version: '0.2.0', license: 'Apache-2.0', meson_version: '>=0.61',
   default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized'])
 
 add_project_arguments('-D_GNU_SOURCE', '-DALLOT_VERSION="@0@"'.format(meson.project_version()),
@@ -11,6 +11,9 @@ if get_option('benchmarks')
 endif
 
 cc = meson.get_compiler('c')
+if not cc.has_function('closefrom')  # which came with glibc 2.34
+  add_project_arguments('-include', meson.project_source_root() / 'common/sys/old_libc.h', language: 'c')
+endif
 includes = include_directories('.', 'include')
 jansson = dependency('jansson', version: '>=2.13')
 threads = dependency('threads')

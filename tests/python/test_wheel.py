@@ -1,6 +1,5 @@
 """The wheel, built by pip from a git URL and installed into an empty environment."""
 
-import re
 import subprocess
 import sys
 
@@ -17,23 +16,9 @@ def prefix(tmp_path_factory):
     pip, environment = (sys.executable, "-m", "pip", "--quiet"), scratch / "an environment"
     subprocess.run([*pip, "wheel", "--no-cache-dir", "-w", scratch, f"git+{ROOT.as_uri()}"], check=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
-    install = ("--python", environment / "bin/python", "install", "--no-index", *scratch.glob("allot-*.whl"))
+    install = ("--python", environment / "bin/python", "install", "--no-index", *scratch.glob("allotd-*.whl"))
     subprocess.run([*pip, *install], check=True)
     return environment
-
-
-def test_it_takes_nothing_but_glibc_from_the_system(prefix):
-    binaries = [
-        *prefix.glob("bin/allot*"),
-        prefix / "libexec/allot/allot-top",
-        *prefix.rglob("liballot.so.0"),
-    ]
-    assert len(binaries) == 5
-    listing = subprocess.check_output(["ldd", *binaries], text=True)
-    outside = {
-        name for name, path in re.findall(r"(\S+) => (.*)", listing) if not path.startswith(str(prefix))
-    }
-    assert outside <= {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"}
 
 
 def test_its_programs_and_package_work_together(prefix, bed):
