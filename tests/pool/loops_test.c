@@ -88,7 +88,7 @@ static void meet_unless_early(void *meeting, size_t begin, size_t end, unsigned 
         meet_in_loop(meeting, begin, end, worker);
 }
 
-/* Threads with empty items take seats before the workers that should have woken the rest. */
+/* Threads with empty items take parts before the workers that should have woken the rest. */
 TEST(sleeping_workers_are_woken_when_early_items_are_empty)
 {
     for (int round = 0; round < 30; round++) {

@@ -9,4 +9,5 @@ endforeach
 
 executable('stress', 'stress.c', dependencies: allot, c_args: emulation)
 executable('obey', 'obey.c', dependencies: allot)
+executable('unload', 'unload.c', include_directories: includes, dependencies: cc.find_library('dl', required: false))
 executable('interpreter', meson.project_source_root() / 'examples/interpreter.c', dependencies: allot)

@@ -6,8 +6,11 @@
  *     stop       ends the loop
  *     gang N     starts a gang of N that meets, waits to be stopped, and meets again
  *     tasks N    submits N tasks that wait to be stopped
- *     name TEXT  runs a short loop of that name */
+ *     name TEXT  runs a short loop of that name
+ *     read PATH  closes all descriptors above 2, and fills their numbers with that file
+ *     edit PATH  the same, with the file open for writing too */
 #include <allot.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -66,6 +69,14 @@ static void *run_tasks(void *arg)
     return NULL;
 }
 
+static void replace_descriptors(const char *path, int flags)
+{
+    for (int fd = STDERR_FILENO + 1; fd < 20; fd++) {
+        close(fd);
+        open(path, flags | O_CLOEXEC);
+    }
+}
+
 static void obey(const char *command, const char *argument)
 {
     static pthread_t thread;
@@ -86,6 +97,8 @@ static void obey(const char *command, const char *argument)
     } else if (strcmp(command, "name") == 0) {
         stopped = true;
         allot_for_with(pool, &(allot_loop){.name = argument}, 3, hold_items, NULL);
+    } else if (strcmp(command, "read") == 0 || strcmp(command, "edit") == 0) {
+        replace_descriptors(argument, strcmp(command, "read") == 0 ? O_RDONLY : O_RDWR);
     }
 }
 

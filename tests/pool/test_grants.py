@@ -38,8 +38,9 @@ class Pool:
         wait_until(settles)
 
     def threads(self, name):
+        """Those of that name, in which {} stands for the thread's id."""
         tasks = Path(f"/proc/{self.process.pid}/task").iterdir()
-        return [task for task in tasks if (task / "comm").read_text().strip() == name]
+        return [task for task in tasks if (task / "comm").read_text().strip() == name.format(task.name)]
 
     def finish(self):
         self.process.communicate(timeout=20)
@@ -98,7 +99,7 @@ def test_an_idle_pool_stops_waking(pair):
     pool.tell("stop")
 
     def switches():
-        threads = pool.threads("allot-worker") + pool.threads("allot-demand")
+        threads = pool.threads("allot-w:{}") + pool.threads("allot-demand")
         assert len(threads) == 8
         return [(thread / "schedstat").read_text() for thread in threads]
 
@@ -119,14 +120,51 @@ def test_a_gang_keeps_its_threads_while_the_grant_shrinks(pair):
     assert pool.tell("stop") == 0
 
 
-def test_workers_bind_to_the_grant_and_the_caller_is_left_alone(live):
-    pool = Pool(live)
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a CPU outside the grant")
+@pytest.mark.parametrize("choose", [min, max])
+def test_workers_bind_to_the_grant_and_the_caller_is_left_alone(bed, choose):
+    everywhere = frozenset(os.sched_getaffinity(0))
+    granted = {choose(everywhere)}
+    online = cpu_list(Path("/sys/devices/system/cpu/online").read_text())
+    bed.start_daemon(config=f"reserved = {','.join(map(str, online - granted))}\n")
+    pool = Pool(bed)
     pool.tell("gang 2")
     pool.wait_for_running(2)
-    (worker,) = pool.threads("allot-worker")
-    assert os.sched_getaffinity(int(worker.name)) <= cpu_list(pool.status()["cpus"])
-    assert os.sched_getaffinity(pool.process.pid) == os.sched_getaffinity(0)
+    assert cpu_list(pool.status()["cpus"]) == granted
+    (worker,) = pool.threads("allot-w:{}")
+    assert os.sched_getaffinity(int(worker.name)) == granted
+    assert {frozenset(os.sched_getaffinity(int(own.name))) for own in pool.threads("obey")} == {everywhere}
     pool.tell("stop")
+
+
+def test_the_pool_reads_no_file_that_takes_the_number_of_a_closed_descriptor(pair):
+    pool = pair[0]
+    pool.tell("start 1")
+    (watcher,) = wait_until(lambda: pool.threads("allot-demand"))
+
+    def let_the_watcher_look(times):
+        def runs():
+            return int((watcher / "schedstat").read_text().split()[2])
+
+        before = runs()
+        wait_until(lambda: runs() >= before + times)
+
+    let_the_watcher_look(5)
+    pool.tell(f"read {__file__}")
+    let_the_watcher_look(2)
+    positions = [Path(f"/proc/{pool.process.pid}/fdinfo/{fd}").read_text().split()[1] for fd in range(3, 20)]
+    assert set(positions) == {"0"}
+
+
+def test_the_trace_stays_out_of_a_file_that_takes_its_number(bed):
+    trace, data = bed.directory / "trace.json", bed.directory / "data"
+    data.write_text("the program's own")
+    pool = Pool(bed, ALLOT_TRACE=trace)
+    pool.tell(f"edit {data}")
+    pool.tell("name step")
+    pool.finish()
+    assert data.read_text() == "the program's own"
+    assert json.loads(trace.read_text())
 
 
 def test_each_process_writes_a_valid_trace_of_its_own(bed):

@@ -5,7 +5,7 @@ import re
 import pytest
 from support.harness import PREFIX, ROOT
 
-from pool.rig import build, output, pkg_config
+from pool.rig import PROGRAMS, build, output, pkg_config
 
 SHARED, STATIC = PREFIX / "lib/liballot.so", PREFIX / "lib/liballot.a"
 GUIDE = (ROOT / "docs/pool.md").read_text()
@@ -72,6 +72,24 @@ def test_the_man_page_names_every_function():
     assert declared_functions() <= set(re.findall(r"allot_\w+", page))
 
 
-def test_the_library_has_at_most_64_kib_of_text():
-    sizes = re.findall(r"^\.(?:text|init|fini|plt\S*) +(\d+)", output("size", "-A", SHARED), re.MULTILINE)
-    assert 0 < sum(map(int, sizes)) <= 64 * 1024
+def test_the_library_has_at_most_128_kib_of_text():
+    """`size` counts all that is read-only: code, constants, symbols and unwind tables."""
+    text = int(output("size", SHARED).splitlines()[1].split()[0])
+    assert 0 < text <= 128 * 1024
+
+
+def test_every_function_can_be_unwound():
+    """Profilers and backtrace() read .eh_frame, which stripping keeps, and not .debug_frame."""
+    frames = output("readelf", "--debug-dump=frames", SHARED).partition("of the .eh_frame section")[2]
+    starts = re.findall(r"FDE .* pc=(\w+)\.\.", frames.partition("Contents of")[0])
+    # The compiler's start-up stubs have no table, and no size either.
+    functions = dict(
+        re.findall(r"^(\w+) \w+ [tT] (\S+)$", output("nm", "--print-size", SHARED), re.MULTILINE)
+    )
+    assert "allot_join" in functions.values()
+    assert [name for start, name in functions.items() if start not in starts] == []
+
+
+def test_a_live_pool_survives_dlclose(bed):
+    result = bed.run(PROGRAMS / "unload", SHARED, env={"ALLOT_NUM_THREADS": 2})
+    assert (result.returncode, result.stdout) == (0, "2 tasks ran\n")

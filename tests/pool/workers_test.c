@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "tests/pool/forking.h"
@@ -20,7 +21,9 @@ static unsigned workers_in(const char *states)
         FILE *file = fopen(path, "re");
         if (!file)
             continue;
-        count += fscanf(file, "%*d (allot-worker) %c", &state) == 1 && strchr(states, state);
+        char id[16];
+        count += fscanf(file, "%*d (allot-w:%15[0-9]) %c", id, &state) == 2 &&
+                 strcmp(id, thread->d_name) == 0 && strchr(states, state);
         fclose(file);
     }
     if (threads)
@@ -44,6 +47,27 @@ TEST(workers_start_on_first_use_are_shared_and_end_with_the_last_pool)
     assert_int_equal(workers(), 4);
     close_pool(NULL);
     WAIT_UNTIL(workers() == 0);
+}
+
+static void *count_workers(void *count)
+{
+    *(unsigned *)count = workers();
+    return NULL;
+}
+
+static int count_workers_from_a_new_thread(int task, int tasks, void *count)
+{
+    (void)tasks;
+    pthread_t thread;
+    return task == 1 && (pthread_create(&thread, NULL, count_workers, count) || pthread_join(thread, NULL));
+}
+
+TEST(a_thread_started_inside_a_task_does_not_pass_for_a_worker)
+{
+    WAIT_UNTIL(workers() == 0);
+    unsigned count = 0;
+    assert_int_equal(allot_gang(pool, NULL, 2, count_workers_from_a_new_thread, &count, NULL), 0);
+    assert_int_equal(count, 1);
 }
 
 TEST(workers_park_when_idle_unless_the_pool_is_active)
@@ -115,6 +139,65 @@ TEST(workers_do_not_inherit_the_callers_pinning)
     assert_int_equal(sched_setaffinity(0, sizeof all, &all), 0);
     assert_int_equal(counts[0], 1);
     assert_int_equal(counts[1], CPU_COUNT(&all));
+}
+
+static _Thread_local bool has_moved_itself;
+
+/* Stands in front of the C library's, to tell a thread's own moves from the kernel's. */
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)
+{
+    int before = sched_getcpu(), result = (int)syscall(SYS_sched_setaffinity, thread, size, cpus);
+    has_moved_itself |= !CPU_ISSET_S(before, size, cpus) && sched_getcpu() != before;
+    return result;
+}
+
+struct crowding {
+    cpu_set_t all, callers, workers;
+    bool worker_has_left;
+};
+
+/* Leaves the worker on the caller's CPU, free to go anywhere, as a wake-up by the kernel may. */
+static int join_the_caller(int task, int tasks, void *arg)
+{
+    (void)tasks;
+    struct crowding *crowding = arg;
+    if (task == 1) {
+        sched_setaffinity(0, sizeof(cpu_set_t), &crowding->callers);
+        sched_setaffinity(0, sizeof(cpu_set_t), &crowding->all);
+        has_moved_itself = false;
+    }
+    return 0;
+}
+
+static int look_at_the_worker(int task, int tasks, void *arg)
+{
+    (void)tasks;
+    struct crowding *crowding = arg;
+    if (task == 1) {
+        crowding->worker_has_left = has_moved_itself;
+        sched_getaffinity(0, sizeof(cpu_set_t), &crowding->workers);
+    }
+    return 0;
+}
+
+TEST(a_worker_leaves_its_callers_cpu_and_keeps_its_affinity)
+{
+    struct crowding crowding = {0};
+    assert_int_equal(sched_getaffinity(0, sizeof(cpu_set_t), &crowding.all), 0);
+    if (CPU_COUNT(&crowding.all) < 2)
+        skip();
+    CPU_SET(sched_getcpu(), &crowding.callers);
+    assert_int_equal(sched_setaffinity(0, sizeof(cpu_set_t), &crowding.callers), 0);
+    /* The kernel may part the two first, so the test repeats until the worker has had to. */
+    for (uint64_t end = clock_now() + 20 * SECOND; !crowding.worker_has_left && clock_now() < end;) {
+        allot_gang(pool, NULL, 2, join_the_caller, &crowding, NULL);
+        for (int gangs = 0; gangs < 10; gangs++)
+            allot_gang(pool, NULL, 2, look_at_the_worker, &crowding, NULL);
+    }
+    assert_int_equal(sched_setaffinity(0, sizeof(cpu_set_t), &crowding.all), 0);
+    assert_true(crowding.worker_has_left);
+    assert_true(CPU_EQUAL(&crowding.workers, &crowding.all));
 }
 
 /* No address space holds a stack this large, so pthread_create() really fails. */
@@ -210,10 +293,12 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         ON_THREADS(5, workers_start_on_first_use_are_shared_and_end_with_the_last_pool),
+        ON_THREADS(2, a_thread_started_inside_a_task_does_not_pass_for_a_worker),
         ON_THREADS(2, workers_park_when_idle_unless_the_pool_is_active),
         ON_THREADS(5, workers_take_no_signals_but_their_own_faults),
         ON_THREADS(5, the_affinity_callback_runs_once_on_each_thread),
         ON_THREADS(2, workers_do_not_inherit_the_callers_pinning),
+        ON_THREADS(2, a_worker_leaves_its_callers_cpu_and_keeps_its_affinity),
         ON_THREADS(5, work_completes_when_no_thread_can_start),
         ON_THREADS(5, work_completes_when_only_some_threads_started),
         ON_THREADS(2, a_forked_child_drops_the_parents_tasks_and_runs_its_own_loops),

@@ -5,8 +5,8 @@
 #include "client/lib/pool/wait.h"
 
 enum {
-    COUNTDOWN_SLEEPER = 1, /* wake someone at zero */
-    COUNTDOWN_HELPER = 2,  /* wake someone when there is something to help with */
+    COUNTDOWN_SLEEPER = 1,     /* a thread sleeps until the count is zero */
+    COUNTDOWN_WANTS_TASKS = 2, /* it also wants to be woken for a new task, which it could run */
     COUNTDOWN_FLAGS = 3,
     COUNTDOWN_ONE = 4,
 };
@@ -25,27 +25,40 @@ static inline void countdown_add(struct countdown *countdown, unsigned count)
     atomic_fetch_add(&countdown->word, count * COUNTDOWN_ONE);
 }
 
-void countdown_finish(struct countdown *countdown, unsigned count);
-
-/* The count must be unable to end meanwhile. */
-static inline void countdown_call_helpers(struct countdown *countdown)
+static inline void countdown_finish(struct countdown *countdown, unsigned count)
 {
-    if (atomic_load(&countdown->word) & COUNTDOWN_HELPER) {
-        atomic_fetch_and(&countdown->word, ~(uint32_t)COUNTDOWN_HELPER);
+    uint32_t word = atomic_load(&countdown->word), next;
+    do
+        next = word / COUNTDOWN_ONE == count ? 0 : word - count * COUNTDOWN_ONE;
+    while (!atomic_compare_exchange_weak(&countdown->word, &word, next));
+    if (next == 0 && word & COUNTDOWN_FLAGS)
+        wake_all(&countdown->word);
+}
+
+/* Call it only while the count cannot reach zero, since the countdown might then be freed. */
+static inline void countdown_announce_task(struct countdown *countdown)
+{
+    if (atomic_load(&countdown->word) & COUNTDOWN_WANTS_TASKS) {
+        atomic_fetch_and(&countdown->word, ~(uint32_t)COUNTDOWN_WANTS_TASKS);
         wake_all(&countdown->word);
     }
 }
 
-/* Announces a sleep, and returns the word for countdown_sleep(). A helper looks for work between the two. */
-static inline uint32_t countdown_announce(struct countdown *countdown, uint32_t flags)
+/* Returns the word for countdown_sleep(). A thread that wants tasks looks for one between the two calls. */
+static inline uint32_t countdown_prepare_sleep(struct countdown *countdown, uint32_t flags)
 {
     return atomic_fetch_or(&countdown->word, flags) | flags;
 }
 
-static inline void countdown_sleep(struct countdown *countdown, uint32_t announced)
+static inline void countdown_sleep(struct countdown *countdown, uint32_t prepared)
 {
-    if (announced >= COUNTDOWN_ONE)
-        sleep_on(&countdown->word, announced);
+    if (prepared >= COUNTDOWN_ONE)
+        sleep_on(&countdown->word, prepared);
 }
 
-void countdown_wait(struct countdown *countdown);
+static inline void countdown_wait(struct countdown *countdown)
+{
+    for (struct spin spin = {0}; countdown_left(countdown);)
+        if (!spin_within(&spin, FINISH_SPIN))
+            countdown_sleep(countdown, countdown_prepare_sleep(countdown, COUNTDOWN_SLEEPER));
+}

@@ -5,8 +5,8 @@
 
 #include "client/lib/pool/float_mode.h"
 #include "client/lib/pool/gang.h"
+#include "client/lib/pool/handles.h"
 #include "client/lib/pool/loop.h"
-#include "client/lib/pool/pool.h"
 
 enum {
     MAX_BLOCKS = 1024,
@@ -16,27 +16,10 @@ enum {
 
 static const allot_loop default_options;
 
-/* howmany(), safe up to SIZE_MAX. */
-static size_t pieces(size_t n, size_t size)
-{
-    return n / size + (n % size != 0);
-}
-
 /* The end of a piece that starts at `begin`, safe up to SIZE_MAX. */
 static size_t piece_end(size_t begin, size_t size, size_t n)
 {
     return n - begin > size ? begin + size : n;
-}
-
-static void run(allot_pool *pool, const struct loop *loop)
-{
-    if (pool) {
-        loop_run(loop);
-        return;
-    }
-    this_thread.loops++;
-    loop->fn(loop->arg, 0, loop->n, 0);
-    this_thread.loops--;
 }
 
 struct split {
@@ -90,7 +73,13 @@ void allot_for_with(allot_pool *pool, const allot_loop *options, size_t n, allot
         split = (struct split){fn, arg, n, loop.grain};
         loop = (struct loop){run_grains, &split, n, loop.grain, loop.threads, .one_by_one = true};
     }
-    run(pool, &loop);
+    if (pool) {
+        loop_run(&loop);
+    } else {
+        this_thread.loops++;
+        loop.fn(loop.arg, 0, loop.n, 0);
+        this_thread.loops--;
+    }
     span_end(pool, began, options->name ? options->name : "loop", n);
 }
 
@@ -159,6 +148,7 @@ static void fold_blocks(void *arg, size_t first, size_t last, unsigned worker)
     }
 }
 
+/* Without a grain, about the square root of n. */
 static size_t block_size(size_t n, size_t grain)
 {
     if (grain == 0)

@@ -1,7 +1,7 @@
 /* Gangs: tasks that must all run at once. */
 #pragma once
 
-#include "client/lib/pool/crew.h"
+#include "client/lib/pool/team.h"
 
 /* Keeps the first result that is not 0. */
 static inline void keep_first_failure(_Atomic int *first, int result)
@@ -11,5 +11,5 @@ static inline void keep_first_failure(_Atomic int *first, int result)
         atomic_compare_exchange_strong(first, &none, result);
 }
 
-/* Runs the task that the worker was hired for. */
-void gang_serve(struct worker *worker);
+/* Runs the task that a gang has assigned to the worker. */
+void gang_work(struct worker *worker);

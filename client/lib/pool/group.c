@@ -5,7 +5,7 @@
 
 #include "client/lib/pool/host_queue.h"
 
-/* Under the crew's lock. */
+/* Under the team's lock. */
 static LIST_HEAD(, allot_group) groups;
 
 int allot_group_new(allot_pool *pool, allot_group **group)
@@ -16,9 +16,9 @@ int allot_group_new(allot_pool *pool, allot_group **group)
     if (!made)
         return -ENOMEM;
     *made = (allot_group){0};
-    pthread_mutex_lock(&crew.lock);
+    pthread_mutex_lock(&team.lock);
     LIST_INSERT_HEAD(&groups, made, link);
-    pthread_mutex_unlock(&crew.lock);
+    pthread_mutex_unlock(&team.lock);
     *group = made;
     return 0;
 }
@@ -27,36 +27,37 @@ void allot_group_free(allot_group *group)
 {
     if (!group)
         return;
-    pthread_mutex_lock(&crew.lock);
+    pthread_mutex_lock(&team.lock);
     LIST_REMOVE(group, link);
-    pthread_mutex_unlock(&crew.lock);
+    pthread_mutex_unlock(&team.lock);
     free(group);
 }
 
 int allot_group_wait(allot_group *group)
 {
     struct countdown *unfinished = &group->unfinished;
-    uint64_t help_at = 0, backoff = 0;
+    uint64_t look_at = 0, backoff = 0;
     for (struct spin spin = {0}; countdown_left(unfinished);) {
-        if (spin.elapsed >= help_at) {
-            if (host_queues_help_group(group)) {
+        if (spin.elapsed >= look_at) {
+            if (host_queues_run_group(group)) {
                 spin = (struct spin){0};
-                help_at = backoff = 0;
+                look_at = backoff = 0;
                 continue;
             }
             backoff = back_off(backoff);
-            help_at = spin.elapsed + backoff;
+            look_at = spin.elapsed + backoff;
         }
         /* A waiter that is not counted spins only on a CPU that the workers leave over. */
-        bool has_cpu = this_thread.counted || (int)crew_lowest_asleep() <= crew_room();
+        bool has_cpu = this_thread.counted || (int)team_lowest_asleep() <= team_room();
         if (spin_within(&spin, has_cpu ? FINISH_SPIN : YIELD_INTERVAL / 2))
             continue;
-        /* Workers get to the tasks in the end, unless they are waiters like this one. */
+        /* Every worker could be in a nested wait, so such a waiter must wake for new tasks. */
         bool is_needed = thread_is_nested();
-        uint32_t announced = countdown_announce(unfinished, is_needed ? COUNTDOWN_FLAGS : COUNTDOWN_SLEEPER);
+        uint32_t prepared =
+            countdown_prepare_sleep(unfinished, is_needed ? COUNTDOWN_FLAGS : COUNTDOWN_SLEEPER);
         if (!is_needed || !host_queues_hold(group))
-            countdown_sleep(unfinished, announced);
-        help_at = 0;
+            countdown_sleep(unfinished, prepared);
+        look_at = 0;
     }
     return atomic_load(&group->lost_tasks) && atomic_exchange(&group->lost_tasks, false) ? -ECANCELED : 0;
 }

@@ -1,192 +1,202 @@
-/* A thread runs a queue's tasks during a visit, for which it takes one of the queue's desks. The width is the
- * number of desks in use. Each desk has a tray, to which its tasks submit, and everyone else submits to the
- * inbox. A visitor with an empty tray fetches a batch of the oldest tasks from another. A tray has a spin
- * lock, which is nearly always in its user's own cache.
+/* A host queue is a set of work-stealing deques.
  *
- * A visitor takes its oldest task, which keeps threads in separate regions of a graph. From a full tray it
- * takes the newest, which bounds the memory of a recursion.
+ * Runners. A thread that is running a queue's tasks is a runner. It is either a worker, or a waiter that runs
+ * tasks while it waits for them. A runner first takes a number that no other has. The queue's width limits
+ * how many numbers are out, and so how many tasks run at once. A wait inside a task reuses the enclosing
+ * runner's number. A waiter that must make progress when no number is free runs without one.
  *
- * Idle workers look only at `stocked`. Whoever adds a task sets it afterwards, and a visitor that runs out
- * clears it and then checks every tray under its lock, so it is never left clear over a task.
+ * Deques. Each number has a deque, into which that runner's tasks submit. All other threads submit to one
+ * more deque, the inbox. A runner takes from its own deque, and when that is empty steals a batch from the
+ * inbox or another runner. Each deque has a spin lock, which is nearly always in its owner's cache.
  *
- * A group's count would be the one contended word. So a visitor keeps credit: finished tasks that it has not
- * counted down, which pay for the tasks that it submits. It pays up before it does anything but run tasks of
- * that group, so no waiter is kept waiting by it. A tray keeps credit likewise, for submitters that have
- * none. */
+ * No task is overlooked. Idle workers read only the flag `may_have_tasks`. Whoever adds a task sets it
+ * afterwards. A runner that finds no task clears it, checks every deque under its lock, and sets it again if
+ * one has a task. tests/pool/model/wake.pml checks this.
+ *
+ * A group's count is never too low. Changing it for each task would make all threads contend for one word, so
+ * it is allowed to be too high, by a surplus that a runner or deque holds. A finished task adds one to its
+ * runner's surplus, and a submitted task uses one up. The holder subtracts its surplus from the group as soon
+ * as it no longer runs or holds a task of that group, so the count reaches zero with the last task.
+ *
+ * Queues outlive their handles. Workers walk the list of queues without a lock, so a freed queue is only
+ * retired, and stays in the list for reuse until the workers have ended. */
 #include "client/lib/pool/host_queue.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-#include "client/lib/pool/loop.h"
+#include "client/lib/pool/caller.h"
 #include "client/lib/pool/placement.h"
 
 enum {
-    BATCH = RING_FIRST_CAPACITY,
+    BATCH = RING_FIRST_CAPACITY, /* the most tasks that one steal moves */
     BREADTH_FIRST_TASKS = 4 * BATCH,
-    CREDIT_ADVANCE = 64,
-    FAIRNESS_INTERVAL =
-        64, /* every so often the oldest task goes first, or one that resubmits itself could starve it */
-    TASKS_PER_VISIT = 4096, /* then the worker turns to other queues and loops */
-    NO_DESK = -1,
+    SURPLUS_STEP = 64,
+    FAIRNESS_INTERVAL = 64,
+    TASKS_PER_TURN = 4096, /* then a worker looks at other queues and loops */
+    NO_NUMBER = -1,
     NO_PLAN = -1,
 };
 
 /* Moving tasks to another cache costs about this much. */
-#define FETCH_COST MICROSECOND
+#define STEAL_COST MICROSECOND
 
-/* Tasks counted in a group that do not exist, or no longer. */
-struct credit {
+/* How much of a group's count stands for no unfinished task. */
+struct surplus {
     allot_group *group;
-    unsigned tasks;
+    unsigned count;
 };
 
-struct tray {
-    APART _Atomic bool locked;
-    _Atomic uint32_t served; /* counts the tasks taken one at a time */
+struct deque {
+    OWN_CACHE_LINE _Atomic bool locked;
+    _Atomic uint32_t taken; /* counts the tasks taken singly, which shows thieves how fast the owner is */
     struct ring ring;
-    struct credit credit; /* paid up before any task leaves, so one of its group is here */
+    struct surplus surplus; /* for submitters that have none; returned whenever a task leaves */
 };
 
 struct host_queue {
-    APART allot_queue queue; /* read only by those who hold one of its tasks, or its handle */
+    OWN_CACHE_LINE allot_queue queue; /* read only by those who hold one of its tasks, or its handle */
     unsigned width_asked;
-    bool retired; /* under the crew's lock */
+    bool retired; /* under the team's lock */
 
     /* Workers read the rest at any time, even while the queue is retired or being reused. */
     struct host_queue *next;
-    _Atomic bool *desk_taken;
-    _Atomic unsigned desks_used;
-    _Atomic unsigned most; /* the width under an unlimited grant */
-    _Atomic int place;     /* or NO_PLAN */
+    _Atomic bool *number_taken;
+    _Atomic unsigned numbers_used; /* the highest ever taken, plus one */
+    _Atomic unsigned max_width;    /* the width under an unlimited grant */
+    _Atomic int place;             /* an enum queue_place, or NO_PLAN */
     _Atomic bool for_detached_loops;
 
-    APART _Atomic bool stocked;
-    APART _Atomic unsigned seated;
-    struct countdown visitors;
-    _Atomic uint64_t productive_visits;
-    struct tray trays[]; /* the inbox, then one for each desk */
+    OWN_CACHE_LINE _Atomic bool may_have_tasks;
+    OWN_CACHE_LINE _Atomic unsigned numbers_out;
+    struct countdown runners;
+    _Atomic uint64_t activity; /* rises when a runner that has run a task stops */
+    struct deque deques[];     /* the inbox, then one for each number */
 };
 
-struct visit {
+struct runner {
     struct host_queue *host;
-    allot_group *only;  /* NULL: any task will do */
-    unsigned worker_id; /* 0 for a waiter */
-    int desk;
-    bool owns_desk;
-    struct credit credit; /* in the group of the running task */
+    allot_group *only;  /* the group whose tasks it may run, or NULL for any task */
+    unsigned worker_id; /* 0 for a waiter, even one on a worker's thread */
+    int number;
+    bool owns_number;       /* as opposed to sharing the enclosing runner's, or having none */
+    struct surplus surplus; /* in the group of the running task */
     unsigned ran;
-
-    struct visit *outer;
+    struct runner *outer; /* on the same thread */
 };
 
-static APART _Atomic(struct host_queue *) queues;
+static OWN_CACHE_LINE _Atomic(struct host_queue *) queues;
 
-__attribute__((noinline)) static void wait_for_lock(struct tray *tray)
+/* Not inlined, so that the uncontended lock stays a few instructions. */
+__attribute__((noinline)) static void wait_for_lock(struct deque *deque)
 {
-    for (struct spin spin = {0}; atomic_load(&tray->locked) || atomic_exchange(&tray->locked, true);)
+    for (struct spin spin = {0}; atomic_load(&deque->locked) || atomic_exchange(&deque->locked, true);)
         spin_within(&spin, FOREVER);
 }
 
-static inline void lock(struct tray *tray)
+static inline void lock(struct deque *deque)
 {
-    if (atomic_exchange(&tray->locked, true))
-        wait_for_lock(tray);
+    if (atomic_exchange(&deque->locked, true))
+        wait_for_lock(deque);
 }
 
-static void unlock(struct tray *tray)
+static void unlock(struct deque *deque)
 {
-    atomic_store_explicit(&tray->locked, false, memory_order_release);
+    atomic_store_explicit(&deque->locked, false, memory_order_release);
 }
 
-static struct tray *tray_of(struct host_queue *host, int desk)
+/* NO_NUMBER gives the inbox. */
+static struct deque *deque_of(struct host_queue *host, int number)
 {
-    return &host->trays[desk - NO_DESK];
+    return &host->deques[number + 1];
 }
 
-static unsigned trays_used(const struct host_queue *host)
+static unsigned deques_used(const struct host_queue *host)
 {
-    return atomic_load(&host->desks_used) + 1;
+    return atomic_load(&host->numbers_used) + 1;
 }
 
 static inline unsigned width_now(const struct host_queue *host)
 {
-    unsigned grant = crew_grant();
+    unsigned grant = team_grant(), max_width = atomic_load(&host->max_width);
     int place = atomic_load(&host->place);
-    unsigned width = place == NO_PLAN ? grant : queue_plan(place, 0, grant).host,
-             most = atomic_load(&host->most);
-    return MIN(width, most);
+    return MIN(place == NO_PLAN ? grant : queue_plan(place, 0, grant).host, max_width);
 }
 
-static int vacant_desks(const struct host_queue *host)
+static int free_numbers(const struct host_queue *host)
 {
-    return (int)width_now(host) - (int)atomic_load(&host->seated);
+    return (int)width_now(host) - (int)atomic_load(&host->numbers_out);
 }
 
+/* Takes no lock, and may miss a task that is being moved. */
 static bool looks_empty(const struct host_queue *host)
 {
-    for (unsigned index = 0, used = trays_used(host); index < used; index++)
-        if (ring_count(&host->trays[index].ring))
+    for (unsigned index = 0, used = deques_used(host); index < used; index++)
+        if (ring_count(&host->deques[index].ring))
             return false;
     return true;
 }
 
-/* Whether there is a task of the group, or of any for NULL. */
-__attribute__((noinline)) static bool holds(struct host_queue *host, const allot_group *group)
+/* A NULL group matches any task. */
+static bool has_task_of(struct host_queue *host, const allot_group *group)
 {
     bool found = false;
-    for (unsigned index = 0; !found && index < trays_used(host); index++) {
-        struct tray *tray = &host->trays[index];
-        lock(tray);
-        found = group ? ring_find(&tray->ring, group) >= 0 : ring_count(&tray->ring) > 0;
-        unlock(tray);
+    for (unsigned index = 0; !found && index < deques_used(host); index++) {
+        struct deque *deque = &host->deques[index];
+        lock(deque);
+        found = group ? ring_find(&deque->ring, group) >= 0 : ring_count(&deque->ring) > 0;
+        unlock(deque);
     }
     return found;
 }
 
-static void mark_stocked(struct host_queue *host)
+static void flag_tasks(struct host_queue *host)
 {
-    if (!atomic_load(&host->stocked))
-        atomic_store(&host->stocked, true);
+    if (!atomic_load(&host->may_have_tasks))
+        atomic_store(&host->may_have_tasks, true);
 }
 
 /* The first worker may always run tasks, or a program that never stops looping would starve them. */
 static bool may_run_tasks(unsigned worker_id)
 {
-    return worker_id == 1 || crew_allows(worker_id);
+    return worker_id == 1 || team_allows(worker_id);
 }
 
-RARE static void wake_for(struct host_queue *host)
+/* Leaves out a last worker that polls, since the program's waiter runs the tasks, unless it may not. */
+static unsigned highest_to_wake(const struct host_queue *host, unsigned highest)
 {
-    unsigned allowed = crew_allowed(), highest = MAX(allowed, 1);
-    if (highest == atomic_load(&crew.dozer) && !atomic_load(&host->for_detached_loops))
-        highest--;
-    unsigned awake = crew_count_awake(highest);
-    int vacant;
-    if (awake == highest || (vacant = vacant_desks(host)) <= 0)
+    return highest -
+           (highest == atomic_load(&team.polling_worker) && !atomic_load(&host->for_detached_loops));
+}
+
+static void wake_unless_enough_are_idle(struct host_queue *host)
+{
+    unsigned allowed = team_allowed(), highest = highest_to_wake(host, MAX(allowed, 1));
+    unsigned awake = team_count_awake(highest);
+    int wanted;
+    if (awake == highest || (wanted = free_numbers(host)) <= 0)
         return;
-    /* Enough idle workers will notice by themselves. One that takes other work instead offers again, and this
-     * read-modify-write makes sure that it then sees the task. */
-    int idle = (int)awake - (int)atomic_fetch_add(&crew.elsewhere, 0);
-    if (idle < vacant || loops_lead_is_open())
-        crew_wake_one(highest);
+    /* An idle worker notices the task by itself. One that takes other work instead raises this count and
+     * calls host_queues_wake_workers(). Writing to the count here makes sure that it then sees the task. */
+    int idle = (int)awake - (int)atomic_fetch_add(&team.busy_elsewhere, 0);
+    if (idle < wanted || atomic_load(&team.loops[0].open))
+        wake_one_worker(highest);
 }
 
-static inline void offer(struct host_queue *host)
+static inline void wake_worker_for(struct host_queue *host)
 {
-    unsigned grant = crew_grant();
-    bool last_dozes = grant == atomic_load(&crew.dozer) && !atomic_load(&host->for_detached_loops);
-    if (crew_lowest_asleep() <= grant - last_dozes)
-        wake_for(host);
+    if (team_lowest_asleep() <= highest_to_wake(host, team_grant()))
+        wake_unless_enough_are_idle(host);
 }
 
-void host_queues_offer(void)
+void host_queues_wake_workers(void)
 {
     for (struct host_queue *host = queues; host; host = host->next)
-        if (atomic_load(&host->stocked) && !looks_empty(host))
-            offer(host);
+        if (atomic_load(&host->may_have_tasks) && !looks_empty(host))
+            wake_worker_for(host);
 }
 
+/* The threads of the grant that the queue's plan keeps for driving an accelerator. */
 static unsigned reserve_of(const struct host_queue *host)
 {
     return atomic_load(&host->place) == QUEUES_FOR_ACCELERATOR ? QUEUE_HOST_RESERVE : 0;
@@ -196,11 +206,11 @@ unsigned host_queues_demand(void)
 {
     unsigned demand = 0;
     for (struct host_queue *host = queues; host; host = host->next) {
-        unsigned tasks = atomic_load(&host->seated), most = atomic_load(&host->most);
-        for (unsigned index = 0; index < trays_used(host) && tasks < most; index++)
-            tasks += ring_count(&host->trays[index].ring);
+        unsigned tasks = atomic_load(&host->numbers_out), max_width = atomic_load(&host->max_width);
+        for (unsigned index = 0; index < deques_used(host) && tasks < max_width; index++)
+            tasks += ring_count(&host->deques[index].ring);
         if (tasks)
-            demand += MIN(tasks, most) + reserve_of(host);
+            demand += MIN(tasks, max_width) + reserve_of(host);
     }
     return demand;
 }
@@ -208,293 +218,279 @@ unsigned host_queues_demand(void)
 /* Counting reads lines that other threads write, so it is done only while it could raise the demand. */
 static void note_backlog(const struct host_queue *host)
 {
-    unsigned most = atomic_load(&host->most) + reserve_of(host);
-    if (member_lends(crew.member) && atomic_load(&demand_peak) < most)
+    unsigned most = atomic_load(&host->max_width) + reserve_of(host);
+    if (member_lends(team.member) && atomic_load(&demand_peak) < most)
         demand_note(host_queues_demand());
 }
 
-static void pay_up(struct credit *credit)
+/* Returns any surplus in another group to that group, and starts one in `group`, which may be NULL. */
+static inline void switch_surplus(struct surplus *surplus, allot_group *group)
 {
-    if (credit->tasks)
-        countdown_finish(&credit->group->unfinished, credit->tasks);
-    *credit = (struct credit){0};
+    if (surplus->group == group)
+        return;
+    if (surplus->count)
+        countdown_finish(&surplus->group->unfinished, surplus->count);
+    *surplus = (struct surplus){group, 0};
 }
 
-static inline void hold_credit_in(struct credit *credit, allot_group *group)
+/* Counts a task that is certain to join the locked deque. */
+static inline void count_in_group(struct deque *deque, allot_group *group)
 {
-    if (credit->group != group) {
-        pay_up(credit);
-        credit->group = group;
+    struct runner *runner = this_thread.runner;
+    struct surplus *surplus = runner && runner->surplus.group == group ? &runner->surplus : &deque->surplus;
+    switch_surplus(surplus, group);
+    if (surplus->count == 0) {
+        countdown_add(&group->unfinished, SURPLUS_STEP);
+        surplus->count = SURPLUS_STEP;
     }
+    surplus->count--;
 }
 
-static inline void spend(struct credit *credit)
+/* The lock keeps the task from finishing, and so its group from being freed, while waiters are told of it. */
+static inline void push_locked(struct deque *deque, const struct task *task)
 {
-    if (credit->tasks == 0) {
-        countdown_add(&credit->group->unfinished, CREDIT_ADVANCE);
-        credit->tasks = CREDIT_ADVANCE;
-    }
-    credit->tasks--;
-}
-
-/* Under the tray's lock, which keeps the group from ending while its helpers are called. */
-static inline void put(struct tray *tray, const struct task *task)
-{
-    ring_push(&tray->ring, task);
+    ring_push(&deque->ring, task);
     if (task->group)
-        countdown_call_helpers(&task->group->unfinished);
+        countdown_announce_task(&task->group->unfinished);
 }
 
-/* The oldest or newest task that the visit may run. */
-__attribute__((always_inline)) static inline bool pick(const struct visit *visit, struct tray *tray,
-                                                       bool oldest, struct task *task)
+/* Takes the oldest task if asked to and the runner may run it, or else the newest that it may run. */
+static inline bool take_locked(const struct runner *runner, struct deque *deque, bool oldest,
+                               struct task *task)
 {
-    struct ring *ring = &tray->ring;
+    struct ring *ring = &deque->ring;
     uint32_t count = ring_count(ring);
     if (count == 0)
         return false;
-    hold_credit_in(&tray->credit, NULL);
-    if (oldest && (!visit->only || ring_at(ring, 0)->group == visit->only)) {
+    switch_surplus(&deque->surplus, NULL);
+    if (oldest && (!runner->only || ring_at(ring, 0)->group == runner->only)) {
         *task = ring_take_oldest(ring);
         return true;
     }
     int index = (int)count - 1;
-    if (visit->only && ring_at(ring, index)->group != visit->only)
-        index = ring_find(ring, visit->only);
+    if (runner->only && ring_at(ring, index)->group != runner->only)
+        index = ring_find(ring, runner->only);
     if (index >= 0)
         *task = ring_take_at(ring, index);
     return index >= 0;
 }
 
-static inline bool take(const struct visit *visit, struct tray *tray, bool oldest, struct task *task)
+static inline bool take(const struct runner *runner, struct deque *deque, bool oldest, struct task *task)
 {
-    if (ring_count(&tray->ring) == 0)
+    if (ring_count(&deque->ring) == 0)
         return false;
-    lock(tray);
-    bool found = pick(visit, tray, oldest, task);
+    lock(deque);
+    bool found = take_locked(runner, deque, oldest, task);
     /* Relaxed: written under the lock, and read only as a hint. */
-    atomic_store_explicit(&tray->served, tray->served + found, memory_order_relaxed);
-    unlock(tray);
+    atomic_store_explicit(&deque->taken, deque->taken + found, memory_order_relaxed);
+    unlock(deque);
     return found;
 }
 
-/* A few tasks that their owner is about to get to are better left alone. The pause also lets a submitter's
- * tasks gather, or gives it time to start on them itself. */
-static bool is_worth_fetching(const struct tray *source)
+/* Watches a short deque for as long as a steal would take, and leaves it alone if its owner is about to empty
+ * it. The pause also lets a submitter's tasks gather into a batch. */
+static bool is_worth_stealing_from(const struct deque *victim)
 {
-    uint32_t served = atomic_load(&source->served), count = ring_count(&source->ring);
+    uint32_t taken = atomic_load(&victim->taken), count = ring_count(&victim->ring);
     if (count == 0 || count >= BATCH / 2)
         return count > 0;
-    spin_for(FETCH_COST);
-    return ring_count(&source->ring) * 2 > atomic_load(&source->served) - served;
+    spin_for(STEAL_COST);
+    return ring_count(&victim->ring) * 2 > atomic_load(&victim->taken) - taken;
 }
 
-/* Takes one task to run and moves a batch to the visit's own tray. Returns how many in all. */
-static unsigned fetch_from(struct visit *visit, struct tray *source, struct task *first)
+/* Steals up to a batch: all of the inbox, or half of another deque. The first task is returned to be run, and
+ * the rest go to the runner's own deque. */
+static bool steal_from(struct runner *runner, struct deque *victim, struct task *first)
 {
-    struct tray *own = tray_of(visit->host, visit->desk);
-    bool is_inbox = source == visit->host->trays;
-    if ((visit->worker_id || !is_inbox) && !is_worth_fetching(source))
-        return 0;
-    if (visit->desk == NO_DESK || ring_count(&source->ring) < 2)
-        return take(visit, source, visit->desk != NO_DESK, first);
-    lock(MIN(own, source));
-    lock(MAX(own, source));
+    struct deque *own = deque_of(runner->host, runner->number);
+    bool is_inbox = victim == deque_of(runner->host, NO_NUMBER);
+    /* A waiter does not pause at the inbox, since it has usually just filled that itself. */
+    if ((runner->worker_id || !is_inbox) && !is_worth_stealing_from(victim))
+        return false;
+    if (runner->number == NO_NUMBER || ring_count(&victim->ring) < 2)
+        return take(runner, victim, runner->number != NO_NUMBER, first);
+    lock(MIN(own, victim));
+    lock(MAX(own, victim));
     struct task batch[BATCH];
-    unsigned count = 0, there = ring_count(&source->ring),
-             wanted = MIN(is_inbox ? there : (there + 1) / 2, BATCH);
-    if (!ring_reserve(&own->ring, BATCH))
-        wanted = 1;
-    while (count < wanted && pick(visit, source, true, &batch[count]))
+    unsigned count = 0, available = ring_count(&victim->ring);
+    unsigned wanted =
+        ring_reserve(&own->ring, BATCH) ? MIN(is_inbox ? available : (available + 1) / 2, BATCH) : 1;
+    while (count < wanted && take_locked(runner, victim, true, &batch[count]))
         count++;
-    unlock(source);
+    unlock(victim);
     for (unsigned index = 1; index < count; index++)
-        put(own, &batch[index]);
+        push_locked(own, &batch[index]);
     unlock(own);
     if (count)
         *first = batch[0];
-    /* A visitor that was checking the trays may have missed the batch between two of them. */
+    /* A runner that was checking the deques one by one may have missed the batch as it moved. */
     if (count > 1)
-        mark_stocked(visit->host);
-    return count;
+        flag_tasks(runner->host);
+    return count > 0;
 }
 
-static bool fetch(struct visit *visit, struct task *task)
+/* Tries the inbox, and then the other runners' deques, starting with the next number. */
+static bool steal(struct runner *runner, struct task *task)
 {
-    struct host_queue *host = visit->host;
-    unsigned used = trays_used(host), own = visit->desk - NO_DESK;
-    for (unsigned step = 0; step < used; step++) {
-        /* The inbox, and then the other desks, starting with the next. */
-        unsigned index = step == 0 ? 0 : (own + step - 1) % (used - 1) + 1;
-        unsigned count = index == own && own ? 0 : fetch_from(visit, &host->trays[index], task);
-        if (count) {
-
-            note_backlog(host);
-            host_queues_offer();
-            return true;
-        }
+    struct host_queue *host = runner->host;
+    int numbers = (int)atomic_load(&host->numbers_used);
+    bool found = steal_from(runner, deque_of(host, NO_NUMBER), task);
+    for (int step = 1; !found && step <= numbers; step++) {
+        int victim = (runner->number + step) % numbers;
+        found = victim != runner->number && steal_from(runner, deque_of(host, victim), task);
     }
-    return false;
+    if (found) {
+        note_backlog(host);
+        host_queues_wake_workers();
+    }
+    return found;
 }
 
-static bool next_task(struct visit *visit, struct task *task)
+static bool next_task(struct runner *runner, struct task *task)
 {
-    struct host_queue *host = visit->host;
-    struct tray *own = tray_of(host, visit->desk);
-    bool is_fair_turn = !visit->only && visit->ran % FAIRNESS_INTERVAL == FAIRNESS_INTERVAL - 1;
-    if (is_fair_turn &&
-        take(visit, &host->trays[visit->ran / FAIRNESS_INTERVAL % trays_used(host)], true, task))
+    struct host_queue *host = runner->host;
+    /* Each deque in turn has its oldest task run, or a task that resubmits itself could starve the others. */
+    if (!runner->only && runner->ran % FAIRNESS_INTERVAL == FAIRNESS_INTERVAL - 1 &&
+        take(runner, &host->deques[runner->ran / FAIRNESS_INTERVAL % deques_used(host)], true, task))
         return true;
-    if (visit->desk != NO_DESK && take(visit, own, ring_count(&own->ring) <= BREADTH_FIRST_TASKS, task))
+    /* Oldest first keeps threads in separate regions of a graph. Newest first bounds a recursion's memory. */
+    struct deque *own = deque_of(host, runner->number);
+    if (runner->number != NO_NUMBER && take(runner, own, ring_count(&own->ring) <= BREADTH_FIRST_TASKS, task))
         return true;
-    pay_up(&visit->credit);
-    return fetch(visit, task);
+    switch_surplus(&runner->surplus, NULL);
+    return steal(runner, task);
 }
 
-static bool may_stay(const struct visit *visit)
+static bool may_go_on(const struct runner *runner)
 {
-    if (visit->owns_desk && visit->desk >= (int)width_now(visit->host))
+    if (runner->owns_number && runner->number >= (int)width_now(runner->host))
         return false;
-    return !visit->worker_id || (visit->ran < TASKS_PER_VISIT && may_run_tasks(visit->worker_id));
+    return !runner->worker_id || (runner->ran < TASKS_PER_TURN && may_run_tasks(runner->worker_id));
 }
 
-static void run_tasks(struct visit *visit, struct binding *binding)
+static bool take_number(struct runner *runner)
 {
-    struct thread_state *thread = &this_thread;
-    visit->outer = thread->visit;
-    thread->visit = visit;
-    thread->tasks++;
-    for (struct task task; may_stay(visit) && next_task(visit, &task); visit->ran++) {
-        /* The desk's tray may hold tasks from an earlier visit, for which there was no fetch. */
-        if (visit->ran == 0)
-            host_queues_offer();
-        hold_credit_in(&visit->credit, task.group);
-        if (binding)
-            binding_follow(binding);
-        task_run(&visit->host->queue, &task);
-        visit->credit.tasks += task.group != NULL;
-    }
-    thread->tasks--;
-    thread->visit = visit->outer;
-    pay_up(&visit->credit);
-}
-
-static bool take_desk(struct visit *visit)
-{
-    struct host_queue *host = visit->host;
-    unsigned width = width_now(host), seated = atomic_load(&host->seated);
+    struct host_queue *host = runner->host;
+    unsigned width = width_now(host), out = atomic_load(&host->numbers_out);
     do
-        if (seated >= width)
+        if (out >= width)
             return false;
-    while (!atomic_compare_exchange_weak(&host->seated, &seated, seated + 1));
-    /* There is one below the width, unless that has just grown and others have filled them. */
-    unsigned desk = visit->worker_id % width, most = member_max_threads(crew.member);
+    while (!atomic_compare_exchange_weak(&host->numbers_out, &out, out + 1));
+    /* One below the width is free, unless the width has just grown and newer runners have taken those. */
+    unsigned number = runner->worker_id % width, most = member_max_threads(team.member);
     for (unsigned tried = 1;
-         atomic_load(&host->desk_taken[desk]) || atomic_exchange(&host->desk_taken[desk], true); tried++)
-        desk = (desk + 1) % (tried < 2 * width ? width : most);
-    unsigned used = atomic_load(&host->desks_used);
-    while (used <= desk && !atomic_compare_exchange_weak(&host->desks_used, &used, desk + 1))
-        continue;
-    visit->desk = (int)desk;
-    visit->owns_desk = true;
+         atomic_load(&host->number_taken[number]) || atomic_exchange(&host->number_taken[number], true);
+         tried++)
+        number = (number + 1) % (tried < 2 * width ? width : most);
+    atomic_raise(&host->numbers_used, number + 1);
+    runner->number = (int)number;
+    runner->owns_number = true;
     return true;
 }
 
-/* Returns whether it ran a task. */
-static bool pay_visit(struct visit *visit, struct binding *binding)
+/* Runs tasks for as long as it can and may, and gives the number back. Returns whether it ran any. */
+static bool run_tasks(struct runner *runner)
 {
-    struct host_queue *host = visit->host;
-    countdown_add(&host->visitors, 1);
-    run_tasks(visit, binding);
+    struct host_queue *host = runner->host;
+    struct thread_state *thread = &this_thread;
+    countdown_add(&host->runners, 1);
+    runner->outer = thread->runner;
+    thread->runner = runner;
+    thread->tasks++;
+    for (struct task task; may_go_on(runner) && next_task(runner, &task); runner->ran++) {
+        /* This thread is no longer idle, and a submitter may have relied on it for some other task. */
+        if (runner->ran == 0)
+            host_queues_wake_workers();
+        switch_surplus(&runner->surplus, task.group);
+        if (runner->worker_id)
+            binding_follow(&thread->worker->binding);
+        task_run(&host->queue, &task);
+        runner->surplus.count += task.group != NULL;
+    }
+    thread->tasks--;
+    thread->runner = runner->outer;
+    switch_surplus(&runner->surplus, NULL);
+
     if (looks_empty(host)) {
-        atomic_store(&host->stocked, false);
-        if (holds(host, NULL))
-            mark_stocked(host);
+        atomic_store(&host->may_have_tasks, false);
+        if (has_task_of(host, NULL))
+            flag_tasks(host);
     }
-    if (visit->owns_desk) {
-        atomic_store(&host->desk_taken[visit->desk], false);
-        atomic_fetch_sub(&host->seated, 1);
+    if (runner->owns_number) {
+        atomic_store(&host->number_taken[runner->number], false);
+        atomic_fetch_sub(&host->numbers_out, 1);
     }
-    if (visit->ran)
-        atomic_fetch_add(&host->productive_visits, 1);
-    countdown_finish(&host->visitors, 1);
-    return visit->ran > 0;
+    if (runner->ran)
+        atomic_fetch_add(&host->activity, 1);
+    countdown_finish(&host->runners, 1);
+    return runner->ran > 0;
 }
 
-static bool has_room_and_tasks(const struct host_queue *host, const struct worker *worker)
+/* The first queue from `host` on that has tasks and a free number, if the worker may run tasks. */
+static struct host_queue *find_queue(struct host_queue *host, const struct worker *worker)
 {
-    return atomic_load(&host->stocked) && may_run_tasks(worker->id) && vacant_desks(host) > 0;
+    while (host &&
+           !(atomic_load(&host->may_have_tasks) && may_run_tasks(worker->id) && free_numbers(host) > 0))
+        host = host->next;
+    return host;
 }
 
 bool host_queues_need(const struct worker *worker)
 {
-    for (struct host_queue *host = queues; host; host = host->next)
-        if (has_room_and_tasks(host, worker))
-            return true;
-    return false;
+    return find_queue(queues, worker);
 }
 
-/* Queues take turns: the search starts after the one that the worker visited last. */
-static struct host_queue *choose(const struct worker *worker)
+enum finding host_queues_work(struct worker *worker)
 {
-    for (struct host_queue *host = worker->last_queue; host && (host = host->next);)
-        if (has_room_and_tasks(host, worker))
-            return host;
-    for (struct host_queue *host = queues; host; host = host->next)
-        if (has_room_and_tasks(host, worker))
-            return host;
-    return NULL;
-}
-
-enum finding host_queues_help(struct worker *worker)
-{
-    if (!host_queues_need(worker))
+    struct host_queue *first = find_queue(queues, worker);
+    if (!first || !worker_mark_busy(worker, true))
         return FOUND_NOTHING;
-    struct visit visit = {choose(worker), .worker_id = worker->id};
-    if (!visit.host || !worker_engage(worker, true))
-        return FOUND_NOTHING;
-    worker->last_queue = visit.host;
-    bool ran = take_desk(&visit) && pay_visit(&visit, &worker->binding);
-    worker_release(worker, true);
-    host_queues_offer();
+    /* Queues take turns: one that comes after the worker's last is preferred. */
+    struct host_queue *later = worker->last_queue ? find_queue(worker->last_queue->next, worker) : NULL;
+    struct runner runner = {later ? later : first, .worker_id = worker->id};
+    worker->last_queue = runner.host;
+    bool ran = take_number(&runner) && run_tasks(&runner);
+    worker_mark_free(worker, true);
+    host_queues_wake_workers();
     return ran ? FOUND_WORK : FOUND_TOO_LATE;
 }
 
-static struct visit *current_visit(const struct host_queue *host)
+/* This thread's innermost runner on the queue, or NULL. */
+static struct runner *current_runner(const struct host_queue *host)
 {
-    struct visit *visit = this_thread.visit;
-    while (visit && visit->host != host)
-        visit = visit->outer;
-    return visit;
+    struct runner *runner = this_thread.runner;
+    while (runner && runner->host != host)
+        runner = runner->outer;
+    return runner;
 }
 
-/* A thread that `insists` runs tasks even if it gets no desk. */
-static bool visit_as_waiter(struct host_queue *host, allot_group *only, bool insists)
+static bool run_as_waiter(struct host_queue *host, allot_group *only, bool even_without_number)
 {
-    const struct visit *enclosing = current_visit(host);
-    struct visit visit = {host, only, .desk = enclosing ? enclosing->desk : NO_DESK};
-    if (!enclosing && !take_desk(&visit) && !insists)
+    const struct runner *enclosing = current_runner(host);
+    struct runner runner = {host, only, .number = enclosing ? enclosing->number : NO_NUMBER};
+    if (!enclosing && !take_number(&runner) && !even_without_number)
         return false;
-    enum caller_role role = crew_enter(&this_thread);
-    bool ran = pay_visit(&visit, NULL);
-    crew_exit(&this_thread, role);
-    if (role == CALLER_NESTED)
-        host_queues_offer();
+    enum caller_role role = caller_enter(&this_thread);
+    bool ran = run_tasks(&runner);
+    caller_leave(&this_thread, role);
+    host_queues_wake_workers();
     return ran;
 }
 
-static bool may_help(const struct host_queue *host)
+/* A waiter inside a task or loop always may, since every other thread could be waiting too. */
+static bool waiter_may_run(const struct host_queue *host)
 {
-    return thread_is_nested() || (!atomic_load(&host->for_detached_loops) && vacant_desks(host) > 0);
+    return thread_is_nested() || (!atomic_load(&host->for_detached_loops) && free_numbers(host) > 0);
 }
 
-bool host_queues_help_group(allot_group *group)
+bool host_queues_run_group(allot_group *group)
 {
     for (struct host_queue *host = queues; host; host = host->next) {
-        if (!this_thread.counted && !atomic_load(&host->for_detached_loops) && atomic_load(&host->stocked))
-            atomic_store_explicit(&crew.waiter_came, true, memory_order_relaxed); /* a hint */
-        if (may_help(host) && !looks_empty(host) && holds(host, group) &&
-            visit_as_waiter(host, group, thread_is_nested()))
+        if (!this_thread.counted && !atomic_load(&host->for_detached_loops) &&
+            atomic_load(&host->may_have_tasks))
+            atomic_store_explicit(&team.waiter_runs_tasks, true, memory_order_relaxed); /* a hint */
+        if (waiter_may_run(host) && !looks_empty(host) && has_task_of(host, group) &&
+            run_as_waiter(host, group, thread_is_nested()))
             return true;
     }
     return false;
@@ -503,42 +499,35 @@ bool host_queues_help_group(allot_group *group)
 bool host_queues_hold(const allot_group *group)
 {
     for (struct host_queue *host = queues; host; host = host->next)
-        if (holds(host, group))
+        if (has_task_of(host, group))
             return true;
     return false;
-}
-
-/* The tray is locked and has room, so the task is certain to join it. */
-static inline void count_in(struct tray *tray, allot_group *group)
-{
-    struct visit *running = this_thread.visit;
-    struct credit *credit = running && running->credit.group == group ? &running->credit : &tray->credit;
-    hold_credit_in(credit, group);
-    spend(credit);
 }
 
 int host_queue_submit(allot_queue *queue, const struct task *task)
 {
     struct host_queue *host = (struct host_queue *)queue;
-    struct visit *visit = current_visit(host);
-    struct tray *tray = tray_of(host, visit ? visit->desk : NO_DESK);
-    lock(tray);
-    unsigned backlog = ring_count(&tray->ring) + 1;
-    bool has_room = ring_reserve(&tray->ring, 1);
+    struct runner *runner = current_runner(host);
+    struct deque *deque = deque_of(host, runner ? runner->number : NO_NUMBER);
+    lock(deque);
+    unsigned backlog = ring_count(&deque->ring) + 1;
+    bool has_room = ring_reserve(&deque->ring, 1);
     if (has_room) {
         if (task->group)
-            count_in(tray, task->group);
-        put(tray, task);
+            count_in_group(deque, task->group);
+        push_locked(deque, task);
     }
-    unlock(tray);
+    unlock(deque);
     if (!has_room)
         return -ENOMEM;
-    mark_stocked(host);
-    offer(host);
-    if (backlog <= QUEUE_HOST_MAX || (backlog & (backlog - 1)) == 0)
+    flag_tasks(host);
+    wake_worker_for(host);
+    /* A long backlog is counted again only when it has doubled. */
+    if (backlog <= QUEUE_HOST_MAX || powerof2(backlog))
         note_backlog(host);
-    if (!atomic_load(&crew.started) && !(visit && !visit->only) && !crew_start(1))
-        while (visit_as_waiter(host, NULL, true))
+    /* If no worker can be started, and no enclosing runner will get to the task, it runs here and now. */
+    if (!atomic_load(&team.started) && !(runner && !runner->only) && !start_workers(1))
+        while (run_as_waiter(host, NULL, true))
             continue;
     return 0;
 }
@@ -547,16 +536,18 @@ uint64_t host_queue_settle(allot_queue *queue)
 {
     struct host_queue *host = (struct host_queue *)queue;
     for (;;) {
-        uint64_t visits = atomic_load(&host->productive_visits);
-        bool has_tasks = holds(host, NULL);
-        if (has_tasks && may_help(host) && visit_as_waiter(host, NULL, thread_is_nested()))
+        uint64_t activity = atomic_load(&host->activity);
+        bool has_tasks = has_task_of(host, NULL);
+        if (has_tasks && waiter_may_run(host) && run_as_waiter(host, NULL, thread_is_nested()))
             continue;
-        countdown_wait(&host->visitors);
-        if (!has_tasks && atomic_load(&host->productive_visits) == visits)
-            return visits;
-        /* The workers that will take them are still busy with something else. */
-        if (has_tasks && atomic_load(&host->productive_visits) == visits)
-            nap(FINISH_SPIN);
+        countdown_wait(&host->runners);
+        /* A task that ran meanwhile may have submitted more. */
+        if (atomic_load(&host->activity) != activity)
+            continue;
+        if (!has_tasks)
+            return activity;
+        /* The workers that will take the tasks are still busy with something else. */
+        nap(FINISH_SPIN);
     }
 }
 
@@ -567,83 +558,84 @@ unsigned host_queue_width(const allot_queue *queue)
 
 int allot_queue_worker(const allot_queue *queue)
 {
-    const struct visit *visit = current_visit((const struct host_queue *)queue);
-    return visit ? visit->desk : NO_DESK;
+    const struct runner *runner = current_runner((const struct host_queue *)queue);
+    return runner ? runner->number : NO_NUMBER;
 }
 
 static void apply_limit(struct host_queue *host)
 {
     unsigned limit = pool_limit(host->queue.pool);
-    atomic_store(&host->most, host->width_asked ? MIN(host->width_asked, limit) : limit);
+    atomic_store(&host->max_width, host->width_asked ? MIN(host->width_asked, limit) : limit);
 }
 
 void host_queues_follow_limit(const allot_pool *pool)
 {
-    pthread_mutex_lock(&crew.lock);
+    pthread_mutex_lock(&team.lock);
     for (struct host_queue *host = queues; host; host = host->next)
         if (!host->retired && host->queue.pool == pool)
             apply_limit(host);
-    pthread_mutex_unlock(&crew.lock);
-    host_queues_offer();
+    pthread_mutex_unlock(&team.lock);
+    host_queues_wake_workers();
 }
 
-/* The caller holds the crew's lock. */
-static struct host_queue *find_or_make_retired(void)
+/* Needs the team's lock. */
+static struct host_queue *reuse_or_allocate(void)
 {
     for (struct host_queue *host = queues; host; host = host->next)
         if (host->retired)
             return host;
-    size_t desks = member_max_threads(crew.member), alignment = _Alignof(struct host_queue);
-    size_t size = sizeof(struct host_queue) + (desks + 1) * sizeof(struct tray) + roundup(desks, alignment);
+    size_t numbers = member_max_threads(team.member), alignment = _Alignof(struct host_queue);
+    size_t size =
+        sizeof(struct host_queue) + (numbers + 1) * sizeof(struct deque) + roundup(numbers, alignment);
     struct host_queue *host = aligned_alloc(alignment, size);
     if (!host)
         return NULL;
     memset(host, 0, size);
-    host->desk_taken = (_Atomic bool *)&host->trays[desks + 1];
+    host->number_taken = (_Atomic bool *)&host->deques[numbers + 1];
     host->next = atomic_load(&queues);
     atomic_store(&queues, host);
     return host;
 }
 
-allot_queue *host_queue_new(allot_pool *pool, struct host_rules rules)
+allot_queue *host_queue_new(allot_pool *pool, struct host_options options)
 {
-    pthread_mutex_lock(&crew.lock);
-    struct host_queue *host = find_or_make_retired();
+    pthread_mutex_lock(&team.lock);
+    struct host_queue *host = reuse_or_allocate();
     if (host) {
         host->retired = false;
         host->queue = (allot_queue){.pool = pool};
-        host->width_asked = rules.planned ? QUEUE_HOST_MAX : rules.width;
-        atomic_store(&host->place, rules.planned ? (int)rules.place : NO_PLAN);
-        atomic_store(&host->for_detached_loops, rules.for_detached_loops);
+        host->width_asked = options.planned ? QUEUE_HOST_MAX : options.width;
+        atomic_store(&host->place, options.planned ? (int)options.place : NO_PLAN);
+        atomic_store(&host->for_detached_loops, options.for_detached_loops);
         apply_limit(host);
     }
-    pthread_mutex_unlock(&crew.lock);
+    pthread_mutex_unlock(&team.lock);
     return host ? &host->queue : NULL;
 }
 
-static void clear_trays(struct host_queue *host)
+static void clear_deques(struct host_queue *host)
 {
-    for (unsigned index = 0; index < trays_used(host); index++) {
-        lock(&host->trays[index]);
-        ring_clear(&host->trays[index].ring);
-        unlock(&host->trays[index]);
+    for (unsigned index = 0; index < deques_used(host); index++) {
+        lock(&host->deques[index]);
+        ring_clear(&host->deques[index].ring);
+        unlock(&host->deques[index]);
     }
 }
 
 void host_queue_retire(allot_queue *queue)
 {
     struct host_queue *host = (struct host_queue *)queue;
-    clear_trays(host);
-    pthread_mutex_lock(&crew.lock);
+    clear_deques(host);
+    pthread_mutex_lock(&team.lock);
     host->retired = true;
-    pthread_mutex_unlock(&crew.lock);
+    pthread_mutex_unlock(&team.lock);
 }
 
 void host_queues_free(void)
 {
     for (struct host_queue *host = atomic_exchange(&queues, NULL), *next; host; host = next) {
         next = host->next;
-        clear_trays(host);
+        clear_deques(host);
         free(host);
     }
 }
@@ -651,17 +643,17 @@ void host_queues_free(void)
 void host_queues_reset_in_child(void)
 {
     for (struct host_queue *host = queues; host; host = host->next) {
-        for (unsigned index = 0; index < trays_used(host); index++) {
-            /* Its holder may have been in the middle of freeing the memory, so that is abandoned. */
-            if (host->trays[index].locked)
-                host->trays[index] = (struct tray){0};
-            host->trays[index].credit = (struct credit){0};
+        for (unsigned index = 0; index < deques_used(host); index++) {
+            /* The lock's holder may have been in the middle of freeing the ring, so that is abandoned. */
+            if (host->deques[index].locked)
+                host->deques[index] = (struct deque){0};
+            host->deques[index].surplus = (struct surplus){0};
             if (index > 0)
-                host->desk_taken[index - 1] = false;
+                host->number_taken[index - 1] = false;
         }
-        clear_trays(host);
-        host->stocked = false;
-        host->seated = 0;
-        host->visitors.word = 0;
+        clear_deques(host);
+        host->may_have_tasks = false;
+        host->numbers_out = 0;
+        host->runners.word = 0;
     }
 }

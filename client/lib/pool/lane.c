@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "client/lib/pool/placement.h"
+#include "client/lib/pool/wake.h"
 
 struct lane {
     allot_queue queue;
@@ -19,7 +20,7 @@ struct lane {
     bool has_thread, running, closing;
 };
 
-/* Under the crew's lock. */
+/* Under the team's lock. */
 static LIST_HEAD(, lane) lanes;
 
 static void init_locks(struct lane *lane)
@@ -36,13 +37,13 @@ allot_queue *lane_new(allot_pool *pool, const char *thread_name)
         return NULL;
     *lane = (struct lane){{.pool = pool, .is_lane = true}, thread_name};
     init_locks(lane);
-    pthread_mutex_lock(&crew.lock);
+    pthread_mutex_lock(&team.lock);
     LIST_INSERT_HEAD(&lanes, lane, link);
-    pthread_mutex_unlock(&crew.lock);
+    pthread_mutex_unlock(&team.lock);
     return &lane->queue;
 }
 
-/* The caller holds the lock. Only the lane's own thread has a placement. */
+/* Needs the lane's lock. `binding` is NULL when a submitter runs the tasks, for lack of a thread. */
 static void run_all(struct lane *lane, struct binding *binding)
 {
     lane->running = true;
@@ -115,9 +116,9 @@ void lane_free(allot_queue *queue)
     pthread_mutex_unlock(&lane->lock);
     if (lane->has_thread)
         pthread_join(lane->thread, NULL);
-    pthread_mutex_lock(&crew.lock);
+    pthread_mutex_lock(&team.lock);
     LIST_REMOVE(lane, link);
-    pthread_mutex_unlock(&crew.lock);
+    pthread_mutex_unlock(&team.lock);
     ring_clear(&lane->tasks);
     free(lane);
 }

@@ -1,7 +1,7 @@
 /* Lanes: queues that run their tasks in order, on a thread of their own. */
 #pragma once
 
-#include "client/lib/pool/queue.h"
+#include "client/lib/pool/handles.h"
 
 /* NULL if there is no memory. */
 allot_queue *lane_new(allot_pool *pool, const char *thread_name);

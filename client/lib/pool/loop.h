@@ -1,7 +1,7 @@
 /* The scheduler under every form of loop. */
 #pragma once
 
-#include "client/lib/pool/crew.h"
+#include "client/lib/pool/team.h"
 
 struct loop {
     allot_range_fn *fn;
@@ -12,19 +12,22 @@ struct loop {
     bool one_by_one;  /* claim as little as possible at a time */
 };
 
+/* howmany(), safe up to SIZE_MAX. */
+static inline size_t pieces(size_t n, size_t size)
+{
+    return n / size + (n % size != 0);
+}
+
 void loop_run(const struct loop *loop);
 
-/* Has a worker take its own part of any new loop, and with `may_steal` the parts of others too. */
-enum finding loops_help(struct worker *worker, bool may_steal);
+/* Has a worker run its own part of any new loop, and with `may_steal` steal from other parts too. */
+enum finding loops_work(struct worker *worker, bool may_steal);
 
-/* Whether loops_help() has anything left to look at. */
-bool loops_have_news(const struct worker *worker);
+/* Whether loops_work() has anything left to look at. */
+bool loops_have_changed(const struct worker *worker);
 
 /* Rises by one with each loop. */
 uint32_t loops_started(void);
 
-bool loops_lead_is_open(void);
-bool loops_any_open(void);
-
-/* With no workers left: at the crew's end, and in a forked child. */
-RARE void loops_reset(void);
+/* Call it with no workers left: at the team's end, and in a forked child. */
+void loops_reset(void);

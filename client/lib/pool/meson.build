@@ -1,2 +1,11 @@
-pool_sources = files('countdown.c', 'crew.c', 'demand.c', 'forms.c', 'gang.c', 'group.c', 'host_queue.c',
-  'lane.c', 'loop.c', 'placement.c', 'pool.c', 'queue.c', 'ring.c', 'trace.c', 'wait.c')
+# From the bottom up. A file uses only those on earlier lines.
+pool_sources = files(
+  'team.c', 'ring.c', 'trace.c',
+  'placement.c',
+  'wait.c',
+  'wake.c',
+  'demand.c',
+  'host_queue.c', 'lane.c',
+  'loop.c', 'gang.c', 'group.c', 'queue.c',
+  'worker.c', 'forms.c',
+  'pool.c')

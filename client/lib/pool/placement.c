@@ -1,5 +1,10 @@
 #include "client/lib/pool/placement.h"
 
+/* The least time between a worker's looks for a CPU of its own. Each move that it must undo doubles it. */
+#define LOOK_INTERVAL (250 * MICROSECOND)
+
+enum { MAX_DOUBLINGS = 9, YIELDS_AFTER_MOVE = 3 };
+
 _Atomic unsigned placement_callback_serial;
 
 /* Held through each call, so that a callback has ended by the time it is withdrawn. */
@@ -20,33 +25,32 @@ void placement_begin(void)
 }
 
 /* A thread inherits the affinity of its creator, which may have pinned itself since the pool was made. */
-static bool is_cramped(struct cpuset *roomier)
+static bool inherited_too_few_cpus(void)
 {
-    if (cpuset_get_affinity(0, roomier) < 0 || cpuset_count(roomier) >= crew_grant())
-        return false;
-    *roomier = cpus_at_start;
-    return true;
+    struct cpuset cpus;
+    return cpuset_get_affinity(0, &cpus) == 0 && cpuset_count(&cpus) < team_grant();
 }
 
 void binding_apply(struct binding *binding)
 {
-    if (atomic_exchange(&binding->steered, false))
+    if (atomic_exchange(&binding->moved_by_waker, false))
         binding->cpus = (struct cpuset){0};
     bool is_first = binding->grant_version == 0;
-    binding->grant_version = member_version(crew.member);
+    binding->grant_version = member_version(team.member);
 
     pthread_mutex_lock(&callback_lock);
     bool by_callback = callback.fn;
     unsigned serial = atomic_load(&placement_callback_serial);
-    if (by_callback && binding->worker_id && binding->callback_serial != serial) {
-        callback.fn(callback.arg, binding->worker_id);
+    if (by_callback && this_thread.worker && binding->callback_serial != serial) {
+        callback.fn(callback.arg, this_thread.worker->id);
         binding->cpus = (struct cpuset){0};
     }
     binding->callback_serial = serial;
     pthread_mutex_unlock(&callback_lock);
 
-    struct cpuset cpus;
-    bool is_wanted = !by_callback && (member_cpus(crew.member, &cpus) || (is_first && is_cramped(&cpus)));
+    struct cpuset cpus = cpus_at_start;
+    bool is_wanted =
+        !by_callback && (member_cpus(team.member, &cpus) || (is_first && inherited_too_few_cpus()));
     if (is_wanted && !cpuset_equal(&cpus, &binding->cpus)) {
         /* Some containers refuse, and the worker then runs unbound. */
         cpuset_set_affinity(0, &cpus);
@@ -54,42 +58,94 @@ void binding_apply(struct binding *binding)
     }
 }
 
-void binding_prepare_wake(struct binding *binding, pthread_t thread)
+static void remove_cpu(struct cpuset *cpus, int cpu)
 {
-    struct cpuset cpus, here = {0};
-    int cpu = sched_getcpu();
-    if (binding->grant_version == member_version(crew.member) || atomic_load(&has_callback) ||
-        !member_cpus(crew.member, &cpus))
-        return;
-    if (this_thread.counted && cpu >= 0 && cpu < MAX_CPUS)
-        cpuset_add(&here, cpu);
-    cpuset_subtract(&cpus, &here);
-    if (pthread_setaffinity_np(thread, sizeof cpus, (const cpu_set_t *)&cpus) == 0)
-        binding->steered = true;
+    if (cpu >= 0 && cpu < MAX_CPUS)
+        cpus->words[cpu / 64] &= ~(UINT64_C(1) << cpu % 64);
 }
 
-void placement_forget(const allot_pool *pool)
+void placement_prepare_wake(struct worker *worker)
 {
-    pthread_mutex_lock(&callback_lock);
-    if (callback.pool == pool) {
-        callback = (struct affinity_callback){0};
-        has_callback = false;
-        atomic_fetch_add(&placement_callback_serial, 1);
+    struct binding *binding = &worker->binding;
+    struct cpuset cpus;
+    if (binding->grant_version == member_version(team.member) || atomic_load(&has_callback) ||
+        !member_cpus(team.member, &cpus))
+        return;
+    if (this_thread.counted)
+        remove_cpu(&cpus, sched_getcpu());
+    if (pthread_setaffinity_np(worker->thread, sizeof cpus, (const cpu_set_t *)&cpus) == 0)
+        binding->moved_by_waker = true;
+}
+
+void placement_note_cpu(void)
+{
+    _Atomic int *noted = this_thread.worker ? &this_thread.worker->cpu : &team.caller_cpu;
+    int cpu = sched_getcpu();
+    if (this_thread.counted && atomic_load(noted) != cpu)
+        atomic_store(noted, cpu);
+}
+
+/* Moves this thread to one of `targets`. Nothing tells beforehand whether that CPU is idle, so the thread
+ * yields there, and comes back if it has to wait. Beside a busy thread, each wait would cost a time slice. */
+static bool try_move(unsigned here, const struct cpuset *targets, const struct cpuset *allowed)
+{
+    if (cpuset_set_affinity(0, targets) < 0)
+        return false;
+    uint64_t arrived = clock_now();
+    for (int yields = 0; yields < YIELDS_AFTER_MOVE && clock_now() - arrived < SLOW_YIELD; yields++)
+        sched_yield();
+    bool is_idle = clock_now() - arrived < SLOW_YIELD;
+    if (!is_idle) {
+        struct cpuset back = {0};
+        cpuset_add(&back, here);
+        cpuset_set_affinity(0, &back);
     }
-    pthread_mutex_unlock(&callback_lock);
+    cpuset_set_affinity(0, allowed);
+    return is_idle;
+}
+
+void placement_leave_shared_cpu(void)
+{
+    static _Thread_local uint64_t next_look, doublings;
+    struct worker *self = this_thread.worker;
+    struct cpuset allowed;
+    if (!self || clock_now() < next_look || cpuset_get_affinity(0, &allowed) < 0)
+        return;
+    struct cpuset unused = allowed;
+    if (team_has_caller())
+        remove_cpu(&unused, atomic_load(&team.caller_cpu));
+    for (unsigned id = 1, started = atomic_load(&team.started); id <= started; id++)
+        if (id != self->id && team_is_awake(id))
+            remove_cpu(&unused, atomic_load(&team.workers[id]->cpu));
+    unsigned here = sched_getcpu();
+    uint64_t interval = LOOK_INTERVAL;
+    if (here < MAX_CPUS && !cpuset_has(&unused, here) && cpuset_count(&unused)) {
+        /* Cleared first, or a worker that stays behind would move too. */
+        atomic_store(&self->cpu, NO_CPU);
+        doublings = try_move(here, &unused, &allowed) ? 0 : MIN(doublings + 1, MAX_DOUBLINGS);
+        interval <<= doublings;
+        placement_note_cpu();
+    }
+    next_look = clock_now() + interval;
+}
+
+void placement_after_waking(void)
+{
+    placement_note_cpu();
+    if (atomic_load(&this_thread.worker->cpu) == atomic_load(&team.caller_cpu))
+        placement_leave_shared_cpu();
 }
 
 void allot_pool_affinity(allot_pool *pool, allot_affinity_fn *fn, void *arg)
 {
-    if (!fn) {
-        placement_forget(pool);
-        return;
-    }
     pthread_mutex_lock(&callback_lock);
-    callback = (struct affinity_callback){pool, fn, arg};
-    has_callback = true;
-    atomic_fetch_add(&placement_callback_serial, 1);
-    fn(arg, 0);
+    if (fn || callback.pool == pool) {
+        callback = (struct affinity_callback){fn ? pool : NULL, fn, arg};
+        has_callback = fn;
+        atomic_fetch_add(&placement_callback_serial, 1);
+    }
+    if (fn)
+        fn(arg, 0);
     pthread_mutex_unlock(&callback_lock);
 }
 

@@ -1,6 +1,4 @@
 /* The public calls on queues and interpreters. */
-#include "client/lib/pool/queue.h"
-
 #include <errno.h>
 #include <stdlib.h>
 
@@ -17,7 +15,7 @@ int allot_queue_new(allot_pool *pool, unsigned width, allot_queue **queue)
 {
     if (!pool || !queue)
         return -EINVAL;
-    allot_queue *made = host_queue_new(pool, (struct host_rules){.width = width});
+    allot_queue *made = host_queue_new(pool, (struct host_options){.width = width});
     if (!made)
         return -ENOMEM;
     *queue = made;
@@ -45,11 +43,11 @@ bool allot_in_task(void)
 /* Waits for each queue in turn. Returns a number that any work on them changes. */
 static uint64_t settle(allot_queue *const *queues, size_t count)
 {
-    uint64_t visits = 0;
+    uint64_t activity = 0;
     for (size_t i = 0; i < count; i++)
         if (queues[i])
-            visits += queues[i]->is_lane ? lane_settle(queues[i]) : host_queue_settle(queues[i]);
-    return visits;
+            activity += queues[i]->is_lane ? lane_settle(queues[i]) : host_queue_settle(queues[i]);
+    return activity;
 }
 
 static void shut_down(allot_queue *const *queues, size_t count, allot_shutdown shutdown)
@@ -58,8 +56,8 @@ static void shut_down(allot_queue *const *queues, size_t count, allot_shutdown s
         if (queues[i] && shutdown == ALLOT_CANCEL)
             atomic_store(&queues[i]->cancelled, true);
     /* One queue's tasks may refill another that has settled already. */
-    for (uint64_t visits = settle(queues, count), again; (again = settle(queues, count)) != visits;)
-        visits = again;
+    for (uint64_t activity = settle(queues, count), again; (again = settle(queues, count)) != activity;)
+        activity = again;
     for (size_t i = 0; i < count; i++)
         if (queues[i])
             (queues[i]->is_lane ? lane_free : host_queue_retire)(queues[i]);
@@ -79,16 +77,16 @@ int allot_interpreter_new(allot_pool *pool, allot_place place, size_t ops, bool 
     allot_interpreter *made = calloc(1, sizeof *made);
     if (!made)
         return -ENOMEM;
-    struct host_rules rules = {.planned = true,
-                               .place = place == ALLOT_ON_CPU ? QUEUES_FOR_CPU : QUEUES_FOR_ACCELERATOR};
-    struct queue_plan plan = queue_plan(serial ? QUEUES_FOR_SERIAL_RUN : rules.place, ops, 1);
+    struct host_options options = {.planned = true,
+                                   .place = place == ALLOT_ON_CPU ? QUEUES_FOR_CPU : QUEUES_FOR_ACCELERATOR};
+    struct queue_plan plan = queue_plan(serial ? QUEUES_FOR_SERIAL_RUN : options.place, ops, 1);
     const unsigned widths[ROLES] = {plan.host, plan.device, plan.gc, plan.prepare};
     static const char *const thread_names[ROLES] = {NULL, "allot-device", "allot-gc", "allot-prepare"};
     for (int role = 0; role < ROLES; role++) {
         if (widths[role] == 0)
             continue;
         made->queues[role] =
-            role == ALLOT_HOST ? host_queue_new(pool, rules) : lane_new(pool, thread_names[role]);
+            role == ALLOT_HOST ? host_queue_new(pool, options) : lane_new(pool, thread_names[role]);
         if (!made->queues[role]) {
             allot_interpreter_free(made, ALLOT_DRAIN);
             return -ENOMEM;

@@ -2,8 +2,7 @@
 #pragma once
 
 #include <allot.h>
-
-#include "client/lib/pool/wait.h"
+#include <stdatomic.h>
 
 enum { RING_FIRST_CAPACITY = 128, RING_PREFETCH_DISTANCE = 16 };
 
@@ -47,11 +46,20 @@ static inline bool ring_reserve(struct ring *ring, uint32_t tasks)
     return ring->capacity - ring_count(ring) >= tasks || ring_grow(ring);
 }
 
+static inline void prefetch_for_writing(const void *address)
+{
+#if defined(__x86_64__)
+    __asm__("prefetchw %0" : : "m"(*(const char *)address)); /* the builtin needs a -march for this */
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 static inline void ring_push(struct ring *ring, const struct task *task)
 {
     uint32_t count = ring_count(ring);
     *ring_at(ring, count) = *task;
-    /* Another thread read that memory last, and the next lock would wait for it. */
+    /* A thief read that memory last, and the next locked instruction would wait for its cache line. */
     prefetch_for_writing(ring_at(ring, count + RING_PREFETCH_DISTANCE));
     ring_set_count(ring, count + 1);
 }

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/sys/clock.h"
@@ -21,17 +22,27 @@ enum { NAME_SIZE = 200, EVENT_SIZE = 2 * NAME_SIZE + 200, BUFFER_SIZE = 1 << 16 
 static const char closing[] = "\n]\n";
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static int fd = -1;
+static _Atomic int fd = -1;
+static struct stat file;
 static pid_t pid;
 static off_t written;
 static size_t buffered;
 static char buffer[BUFFER_SIZE];
 
+/* The program may have closed the descriptor and reused its number, which ends the trace. */
+static bool still_has_file(void)
+{
+    struct stat now;
+    if (fstat(fd, &now) < 0 || now.st_dev != file.st_dev || now.st_ino != file.st_ino)
+        fd = -1;
+    return fd >= 0;
+}
+
 static int flush(void)
 {
     size_t size = buffered + sizeof closing - 1;
     memcpy(buffer + buffered, closing, sizeof closing);
-    ssize_t done = pwrite(fd, buffer, size, written);
+    ssize_t done = still_has_file() ? pwrite(fd, buffer, size, written) : 0;
     if (done == (ssize_t)size)
         written += buffered;
     buffered = 0;
@@ -65,11 +76,13 @@ int trace_open(void)
     }
     if (opened < 0)
         return opened;
-    fd = opened;
+    /* A program without standard streams must not print into the trace. */
+    fd = fcntl(opened, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(opened);
     written = 0;
     buffered = sprintf(
         buffer, "[\n{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":%d,\"args\":{\"name\":\"allot\"}}", pid);
-    int error = ftruncate(fd, 0) < 0 ? -errno : flush();
+    int error = fstat(fd, &file) < 0 || ftruncate(fd, 0) < 0 ? -errno : flush();
     if (error) {
         close(fd);
         fd = -1;
@@ -125,7 +138,7 @@ __attribute__((destructor)) void trace_flush(void)
 void trace_reset_in_child(void)
 {
     pthread_mutex_init(&lock, NULL);
-    if (fd >= 0)
+    if (still_has_file())
         close(fd);
     fd = -1;
     buffered = 0;

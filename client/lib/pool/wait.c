@@ -5,13 +5,19 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "client/lib/pool/placement.h"
+
 enum { SHARED_YIELDS_BEFORE_NAP = 3 };
 
 uint64_t timed_yield(void)
 {
+    placement_note_cpu();
     uint64_t began = clock_now();
     sched_yield();
-    return clock_now() - began;
+    uint64_t took = clock_now() - began;
+    if (took > YIELD_INTERVAL)
+        placement_leave_shared_cpu();
+    return took;
 }
 
 void nap(uint64_t duration)
@@ -20,8 +26,8 @@ void nap(uint64_t duration)
     nanosleep(&time, NULL);
 }
 
-/* Two threads that yield to each other can share one CPU for many milliseconds while another stands idle. The
- * kernel looks for an idle CPU when a thread wakes, so the shortest of sleeps parts them. */
+/* The kernel looks for an idle CPU when a thread wakes, so the shortest of sleeps usually parts two threads
+ * that keep yielding to each other. Unlike a worker's move, this serves any two threads. */
 static void offer_cpu(void)
 {
     static _Thread_local unsigned shared_yields;

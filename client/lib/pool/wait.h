@@ -7,12 +7,6 @@
 
 #include "common/sys/clock.h"
 
-/* Two cache lines, since processors fetch them in pairs. */
-#define APART _Alignas(128)
-
-/* Built for size, even in a hot file. */
-#define RARE __attribute__((cold))
-
 #define FOREVER UINT64_MAX
 
 /* How long a thread spins for others to finish work that they have begun. */
@@ -32,16 +26,7 @@ static inline void cpu_pause(void)
 #endif
 }
 
-static inline void prefetch_for_writing(const void *address)
-{
-#if defined(__x86_64__)
-    __asm__("prefetchw %0" : : "m"(*(const char *)address)); /* the builtin needs a -march for this */
-#else
-    __builtin_prefetch(address, 1);
-#endif
-}
-
-/* Starts zeroed. The shortest waits never read the clock. */
+/* One wait in progress, which starts zeroed. The shortest waits never read the clock. */
 struct spin {
     unsigned pauses;
     uint64_t began, elapsed, yielded;
@@ -63,7 +48,7 @@ static inline uint64_t back_off(uint64_t last)
     return last == 0 ? MICROSECOND : last < YIELD_INTERVAL ? 2 * last : last;
 }
 
-/* Stays off shared cache lines for a while. */
+/* Waits without touching any shared cache line. */
 void spin_for(uint64_t duration);
 
 /* Lets other threads have this CPU. Returns how long that took. */

@@ -1,5 +1,5 @@
 // Fork-join loops on two threads: allot, its peers with their default settings, and the hardware's limit.
-// Sections: hot, gap, both, forms, crowded, idle.
+// Sections: hot, gap, both, forms, gangs, crowded, idle.
 #include <atomic>
 #include <deque>
 #include <dlfcn.h>
@@ -366,6 +366,40 @@ void compare_forms(Field &field)
         field.pop_back();
 }
 
+// The share of a burst of small gangs that the two threads spend on one CPU.
+double share_on_one_cpu(allot_pool *pool)
+{
+    struct alignas(128) {
+        int cpu;
+    } threads[THREADS];
+    auto note_cpu = [](int task, int, void *arg) {
+        static_cast<decltype(&*threads)>(arg)[task].cpu = sched_getcpu();
+        return 0;
+    };
+    double shared = 0, began = now_us(), now = began;
+    while (now < began + SAMPLE_US) {
+        double before = now;
+        allot_gang(pool, nullptr, THREADS, note_cpu, threads, nullptr);
+        now = now_us();
+        shared += threads[0].cpu == threads[1].cpu ? now - before : 0;
+    }
+    return shared / (now - began);
+}
+
+// A gang cannot steal, so it is many times slower while its threads take turns on one CPU.
+void check_gang_placement()
+{
+    constexpr int BURSTS = 500;
+    Contender gangs([] { return [pool = new Pool(THREADS)](int) { return share_on_one_cpu(*pool); }; });
+    int stuck = 0;
+    for (int burst = 0; burst < BURSTS; burst++) {
+        sleep_us(GAP_US);
+        stuck += gangs(0) > 0.5;
+    }
+    std::printf("\nbursts of gangs mostly on one CPU: %d of %d (target 1%%) %s\n", stuck, BURSTS,
+                verdict(stuck * 100 <= BURSTS));
+}
+
 void compare_idle(const Field &field)
 {
     print_heading("CPU us from 1 to 21 ms idle");
@@ -417,6 +451,8 @@ int main(int argc, char **argv)
         compare_meeting(field);
     if (wanted(argc, argv, "forms"))
         compare_forms(field);
+    if (wanted(argc, argv, "gangs"))
+        check_gang_placement();
     if (wanted(argc, argv, "idle"))
         compare_idle(field);
     if (wanted(argc, argv, "crowded"))

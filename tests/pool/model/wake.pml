@@ -1,6 +1,6 @@
-/* The sleep and wake protocol of client/lib/pool/{crew,host_queue,group}.c, with a grant of 2.
+/* The sleep and wake protocol of client/lib/pool/{wake,worker,host_queue,group}.c, with a grant of 2.
  *
- * A program thread runs a loop whose two items meet, then submits two tasks and waits for them without helping.
+ * A program thread runs a loop whose two items meet, then submits two tasks and waits for them without running them.
  * The first task cannot end before the second has run. So every step needs a worker, and a lost wake-up leaves
  * a process blocked for ever, which spin reports as an invalid end state.
  *
@@ -10,14 +10,14 @@
 
 byte awake;       /* one bit for each worker, and their futex word */
 byte sleeping;    /* the kernel's side of that futex */
-byte elsewhere;
+byte busy_elsewhere;
 bool lead, stopping;
 
 bool loop_open;   /* it has an item for a worker */
 bool met;
 
 byte tasks, started;
-bool stocked;
+bool may_have_tasks;
 
 byte unfinished;  /* the group's word is this count and the next flag */
 bool has_sleeper;
@@ -32,12 +32,12 @@ inline wake(id) {
 }
 
 /* With ids 1 and 2, a worker's bit is its id. */
-inline offer() {
+inline wake_worker_for() {
     highest = (lead -> 1 : 2);
     idle = (awake & 1) + ((awake & 2) != 0 && highest == 2);
-    idle = idle - elsewhere;
+    idle = idle - busy_elsewhere;
     if
-    :: idle < 2 - elsewhere ->
+    :: idle < 2 - busy_elsewhere ->
         do
         :: atomic { !(awake & 1) -> sleeper = 1 } wake(sleeper); if :: !was_awake -> break :: else fi
         :: atomic { (awake & 1) && !(awake & 2) && highest == 2 -> sleeper = 2 }
@@ -51,8 +51,8 @@ inline offer() {
 inline submit() {
     unfinished++;
     tasks++;
-    stocked = true;
-    offer()
+    may_have_tasks = true;
+    wake_worker_for()
 }
 
 proctype worker(byte id) {
@@ -62,8 +62,8 @@ proctype worker(byte id) {
     do
     :: stopping -> break
     :: atomic { ALLOWED(id) && loop_open -> loop_open = false } met = true
-    :: stocked && (id == 1 || ALLOWED(id)) ->
-        elsewhere++;
+    :: may_have_tasks && (id == 1 || ALLOWED(id)) ->
+        busy_elsewhere++;
         atomic {
             if
             :: tasks > 0 -> tasks--; started++; ticket = started
@@ -72,25 +72,25 @@ proctype worker(byte id) {
         }
         if
         :: ticket ->
-#ifndef BUG_NO_OFFER_ON_TAKING
-            if :: stocked && tasks > 0 -> offer() :: else fi;
+#ifndef BUG_NO_WAKE_ON_TAKING
+            if :: may_have_tasks && tasks > 0 -> wake_worker_for() :: else fi;
 #endif
             started == 2;
             atomic { unfinished--; must_wake = unfinished == 0 && has_sleeper }
             if :: must_wake -> waiter_sleeping = false :: else fi
         :: else ->
-            stocked = false;
-#ifndef BUG_NO_SECOND_LOOK_AT_TRAYS
-            if :: tasks > 0 -> stocked = true :: else fi
+            may_have_tasks = false;
+#ifndef BUG_NO_SECOND_LOOK_AT_DEQUES
+            if :: tasks > 0 -> may_have_tasks = true :: else fi
 #endif
         fi;
-        elsewhere--;
-        if :: stocked && tasks > 0 -> offer() :: else fi
+        busy_elsewhere--;
+        if :: may_have_tasks && tasks > 0 -> wake_worker_for() :: else fi
     :: true -> /* The spin may run out at any moment. */
         awake = awake & ~id;
         if
 #ifndef BUG_NO_LOOK_AFTER_MARKING
-        :: stopping || (ALLOWED(id) && loop_open) || (stocked && (id == 1 || ALLOWED(id))) -> awake = awake | id
+        :: stopping || (ALLOWED(id) && loop_open) || (may_have_tasks && (id == 1 || ALLOWED(id))) -> awake = awake | id
         :: else ->
 #else
         :: true ->
@@ -122,8 +122,8 @@ init {
     met;
     submit(); /* from inside the loop, where only worker 1 may be woken */
     if :: submit(); lead = false :: lead = false; submit() fi;
-#ifndef BUG_NO_OFFER_ON_LEAVING
-    if :: stocked && tasks > 0 -> offer() :: else fi;
+#ifndef BUG_NO_WAKE_ON_LEAVING
+    if :: may_have_tasks && tasks > 0 -> wake_worker_for() :: else fi;
 #endif
 
     do
