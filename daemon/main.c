@@ -6,7 +6,7 @@
 #include "daemon/api/views.h"
 #include "daemon/ledger/admission.h"
 #include "daemon/log.h"
-#include "daemon/loop/service.h"
+#include "daemon/service.h"
 
 static const char USAGE[] =
     "usage: allotd [--socket PATH] [--config FILE] [--topology FILE.xml] [--idle-exit SECONDS]\n"
@@ -79,12 +79,22 @@ static struct options read_options(int argc, char **argv, struct machine *machin
 /* The ledger as it would be with one job of `ranks` ranks, or of one for each device. */
 static int print_plan(struct ledger *ledger, unsigned ranks)
 {
-    json_t *request = json_pack("{s:s, s:s, s:i}", "kind", "run", "name", "plan", "ranks",
-                                ranks ? ranks : at_least_one(ledger->machine.node->device_count));
-    struct process *launcher = trial_begin(ledger, 0, 0, request);
-    view_status(stdout, ledger, "", true);
+    struct request request = EMPTY_REQUEST;
+    request.kind = REQUEST_RUN;
+    request.ranks = (int)(ranks ? ranks : at_least_one(ledger->machine.node->device_count));
+    snprintf(request.name, sizeof request.name, "plan");
+    struct process *launcher = process_new(ledger, 0, 0, &(struct process_stat){0}, &request);
+    trial_begin(ledger, launcher);
+    struct viewer viewer = viewer_of(0);
+    struct member_view *views = view_members(ledger, &viewer);
+    json_t *plan = view_status(ledger, "", true, &viewer), *members = json_array();
+    for (unsigned i = 0; i < ledger->roster.count; i++)
+        json_array_append_new(members, view_encode_member(&views[i]));
+    json_object_set_new(plan, "members", members);
+    json_dumpf(plan, stdout, JSON_COMPACT);
+    json_decref(plan);
+    free(views);
     trial_end(ledger, launcher);
-    json_decref(request);
     return puts("") < 0 || fflush(stdout) != 0 ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 

@@ -1,4 +1,5 @@
-policy_library = static_library('policy', 'policy/confinement.c', 'policy/demand.c', 'policy/fair.c',
+policy_library = static_library('policy', 'policy/activity.c',
+  'policy/confinement.c', 'policy/demand.c', 'policy/fair.c',
   'policy/lend.c', 'policy/node.c', 'policy/partition.c', 'policy/policy.c', 'policy/shares.c',
   dependencies: common)
 policy = declare_dependency(link_with: policy_library, dependencies: common)
@@ -11,11 +12,11 @@ daemon_dependencies = [policy, dependency('libuv'), dependency('libsystemd'), de
   dependency('inih'), cc.find_library('m')]
 daemon_library = static_library('daemon', interfaces, 'config.c', 'log.c',
   'node/cpu_load.c', 'node/discovery.c', 'node/machine.c', 'node/meter.c', 'node/topology.c',
-  'ledger/activity.c', 'ledger/admission.c', 'ledger/caps.c', 'api/connection.c', 'api/explain.c',
-  'api/join.c', 'ledger/ledger.c', 'api/member_view.c', 'api/methods.c',
-  'loop/monitor.c', 'loop/publish.c',
-  'ledger/scopes.c', 'ledger/seats.c', 'loop/service.c', 'ledger/store.c', 'api/views.c',
+  'ledger/admission.c', 'ledger/caps.c', 'ledger/ledger.c', 'ledger/members.c', 'ledger/restore.c',
+  'ledger/scopes.c', 'ledger/store.c', 'ledger/users.c',
+  'loop/monitor.c', 'loop/publish.c', 'loop/sampler.c',
+  'api/connection.c', 'api/explain.c', 'api/join.c', 'api/methods.c', 'api/parameters.c', 'api/views.c',
   dependencies: daemon_dependencies)
 daemon = declare_dependency(link_with: daemon_library, dependencies: daemon_dependencies)
 
-executable('allotd', 'main.c', dependencies: daemon, install: true)
+executable('allotd', 'main.c', 'service.c', dependencies: daemon, install: true)

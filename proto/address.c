@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "common/sys/clock.h"
+#include "common/sys/file.h"
 #include "common/sys/text.h"
 
 /* The kernel gives its first PID namespace this fixed inode number. */
@@ -22,20 +23,10 @@ static bool only_owner_writes(const struct stat *status, uid_t owner)
 
 int address_of_own_daemon(char path[SOCKET_PATH_SIZE], bool create)
 {
-    const size_t longest_name = sizeof "/allot-slurm-4294967295-ns-4294967295.sock";
-    const char *runtime = getenv("XDG_RUNTIME_DIR");
     long slurm_job = text_number(getenv("SLURM_JOB_ID"), INT_MAX);
     struct stat status;
-
-    /* su and batch systems pass on a runtime directory that is another user's, or is gone. A Slurm job
-     * outlives the login that owns the directory. */
-    int length;
-    if (runtime && slurm_job < 0 && strlen(runtime) + sizeof "/allot" + longest_name <= SOCKET_PATH_SIZE &&
-        stat(runtime, &status) == 0 && only_owner_writes(&status, geteuid()))
-        length = sprintf(path, "%s/allot", runtime);
-    else
-        length = sprintf(path, "/dev/shm/allot-%u", geteuid());
-
+    /* Not in XDG_RUNTIME_DIR, which cron, su and batch systems lack: the user would get two ledgers. */
+    int length = sprintf(path, "/dev/shm/allot-%u", geteuid());
     int error = 0;
     if ((create && mkdir(path, 0700) < 0 && errno != EEXIST) || lstat(path, &status) < 0)
         error = -errno;
@@ -94,7 +85,7 @@ static int connect_to(struct varlink_client *client, const char *path)
     int error = address_fill(&address, path);
     if (error)
         return error;
-    client->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    client->socket = file_avoid_stdio(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     error = client->socket < 0 ? -errno : connect_by_deadline(client, &address);
     if (error)
         varlink_client_close(client);

@@ -43,9 +43,10 @@ struct grant_page {
     _Atomic uint64_t word;       /* threads << 48 | guaranteed << 32 | generation */
     _Atomic uint64_t lease_ends; /* on clock_coarse(); loans are void from then on */
     _Atomic uint32_t flags;
-    _Atomic uint32_t job_moves; /* in a job's first process: counts changes to its members' steady sets */
+    _Atomic uint32_t job_moves;    /* in a job's first process: counts changes to its members' steady sets */
+    _Atomic uint32_t job_arrivals; /* changes when another process enters its job */
     /* A busy pool polls the fields above, so no placement shares their pair of cache lines. */
-    uint8_t gap[96];
+    uint8_t gap[92];
     struct placement placements[2]; /* indexed by the generation's parity */
 };
 

@@ -1,156 +1,253 @@
 #include "proto/request.h"
 
-#include <dirent.h>
-#include <fcntl.h>
-#include <stdio.h>
+#include <argz.h>
+#include <envz.h>
+#include <inttypes.h>
+#include <limits.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
-#include <sys/sysmacros.h>
-#include <unistd.h>
 
-#include "common/rules/identity.h"
-#include "common/rules/visible.h"
-#include "common/sys/cpuset.h"
-#include "common/sys/file.h"
-#include "common/sys/process.h"
 #include "common/sys/text.h"
+#include "proto/page.h"
 
-enum { MAX_TEXT = 256, MAX_VALUE = 4096, MAX_WRAPPERS = 8 };
+enum { MAX_DEVICE_NODES = 1024 };
 
-const char *request_variable(const json_t *request, const char *name)
+enum shape { FLAG, NUMBER, TEXT, CPUS, VARIABLES, DEVICE_NODES, LAUNCHER, KIND, JOB };
+
+/* One table drives both decoding and encoding. */
+struct field {
+    const char *name;
+    size_t offset, size;
+    enum shape shape;
+    int minimum, maximum; /* a number below the minimum is not stated */
+};
+
+#define MEMBER_OF(type, member) #member, offsetof(type, member), sizeof((type *)0)->member
+#define FIELD(member) MEMBER_OF(struct request, member)
+
+static const struct field request_fields[] = {
+    {FIELD(kind), KIND},
+    {FIELD(job), JOB},
+    {FIELD(name), TEXT},
+    {FIELD(command), TEXT},
+    {FIELD(note), TEXT},
+    {FIELD(device), TEXT},
+    {FIELD(environment), VARIABLES},
+    {FIELD(device_nodes), DEVICE_NODES},
+    {FIELD(affinity), CPUS},
+    {FIELD(launcher), LAUNCHER},
+    {FIELD(ranks), NUMBER, 1, MAX_RANKS},
+    {FIELD(threads), NUMBER, 1, MAX_THREADS},
+    {FIELD(rank), NUMBER, 0, MAX_RANKS - 1},
+    {FIELD(running), NUMBER, 0, MAX_THREADS},
+    {FIELD(rank_per_device), FLAG},
+    {FIELD(script), FLAG},
+    {FIELD(guessed), FLAG},
+    {FIELD(execed), FLAG},
+    {FIELD(elastic), FLAG},
+    {FIELD(unbound), FLAG},
+    {FIELD(provisional), FLAG},
+    {FIELD(no_loans), FLAG},
+    {NULL},
+};
+static const struct field launcher_fields[] = {
+    {MEMBER_OF(struct request_launcher, pid), NUMBER, 0, INT_MAX},
+    {MEMBER_OF(struct request_launcher, environment), VARIABLES},
+    {MEMBER_OF(struct request_launcher, affinity), CPUS},
+    {NULL},
+};
+static const char *const kinds[] = {
+    [REQUEST_LIBRARY] = "library", [REQUEST_RUN] = "run", [REQUEST_FOUND] = "found"};
+
+const char *variables_get(const struct strings *variables, const char *name)
 {
-    return json_string_value(json_object_get(json_object_get(request, "environment"), name));
+    return envz_get(variables->text, variables->length, name);
 }
 
-void request_set_text(json_t *request, const char *field, const char *text)
+void variables_set(struct strings *variables, const char *name, const char *value)
 {
-    char inert[MAX_TEXT];
-    json_object_set_new(request, field, json_string(text_copy_inert(inert, sizeof inert, text)));
+    char inert[MAX_VALUE_BYTES];
+    envz_add(&variables->text, &variables->length, name, text_copy_inert(inert, sizeof inert, value));
 }
 
-void request_add_variable(json_t *variables, const char *assignment)
+char *job_id_format(uint64_t job, char text[JOB_ID_SIZE])
 {
-    char name[32], value[MAX_VALUE];
-    size_t length = strcspn(assignment, "=");
-    if (length >= sizeof name || !assignment[length])
-        return;
-    *(char *)mempcpy(name, assignment, length) = '\0';
-    if (identity_reads(name) || visible_reads(name))
-        json_object_set_new(variables, name,
-                            json_string(text_copy_inert(value, sizeof value, assignment + length + 1)));
+    sprintf(text, "%016" PRIx64, job);
+    return text;
 }
 
-json_t *request_gather_variables(pid_t pid)
+uint64_t job_id_parse(const char *text)
 {
-    json_t *request = json_object();
-    size_t length = 0;
-    char *block = pid ? file_load(&length, "/proc/%d/environ", pid) : NULL;
-    /* It is empty for an instant during exec, and for good in a zombie. */
-    if (!pid || length) {
-        json_t *variables = json_object();
-        for (char **assignment = environ; !pid && assignment && *assignment; assignment++)
-            request_add_variable(variables, *assignment);
-        for (size_t at = 0; at < length; at += strlen(block + at) + 1)
-            request_add_variable(variables, block + at);
-        json_object_set_new(request, "environment", variables);
+    bool valid = text && strspn(text, "0123456789abcdef") == JOB_ID_SIZE - 1 && !text[JOB_ID_SIZE - 1];
+    return valid ? strtoull(text, NULL, 16) : 0;
+}
+
+struct decoder {
+    struct request *request;
+    bool (*wanted)(const char *name);
+};
+
+static bool decode_variables(const struct decoder *decoder, struct strings *variables, const json_t *json)
+{
+    const char *name;
+    json_t *value;
+    json_object_foreach((json_t *)json, name, value) {
+        if (!json_is_string(value))
+            return false;
+        if (decoder->wanted(name))
+            variables_set(variables, name, json_string_value(value));
     }
-    free(block);
-    return request;
+    return json_is_object(json);
 }
 
-/* The number in a name like "nvidia3", or -1. */
-static long node_number(const char *name, const char *prefix)
+static bool decode_device_nodes(struct request *request, const json_t *json)
 {
-    return text_starts_with(name, prefix) ? text_number(name + strlen(prefix), 1 << 20) : -1;
-}
-
-/* access() consults the device cgroup as open() would, but does not wake the card. A container may rename a
- * node, so the minor number gives the name. */
-static void add_device_node(json_t **nodes, int directory, const char *name, const char *prefix)
-{
-    struct stat status;
-    if (!*nodes)
-        *nodes = json_array();
-    if (faccessat(directory, name, R_OK | W_OK, 0) < 0 || fstatat(directory, name, &status, 0) < 0)
-        return;
-    json_array_append_new(*nodes, S_ISCHR(status.st_mode)
-                                      ? json_sprintf("%s%u", prefix, minor(status.st_rdev))
-                                      : json_string(name));
-}
-
-json_t *request_gather_device_nodes(void)
-{
-    static const char directories[][12] = {"/dev", "/dev/dri", "/dev/accel"};
-    json_t *nodes = NULL;
-    for (size_t i = 0; i < sizeof directories / sizeof *directories; i++) {
-        DIR *directory = opendir(directories[i]);
-        if (!directory)
-            continue;
-        for (const struct dirent *entry; (entry = readdir(directory));) {
-            for (const struct vendor_facts *vendor = vendors; *vendor->node_prefix; vendor++) {
-                if (entry->d_name[0] == vendor->node_prefix[0] &&
-                    node_number(entry->d_name, vendor->node_prefix) >= 0) {
-                    add_device_node(&nodes, dirfd(directory), entry->d_name, vendor->node_prefix);
-                    break;
-                }
-            }
-        }
-        closedir(directory);
+    size_t index;
+    json_t *name;
+    json_array_foreach(json, index, name) {
+        if (!json_is_string(name) || index == MAX_DEVICE_NODES)
+            return false;
+        argz_add(&request->device_nodes.text, &request->device_nodes.length, json_string_value(name));
     }
-    return nodes;
+    return request->lists_device_nodes = json_is_array(json);
 }
 
-static void add_affinity(json_t *facts, pid_t pid)
-{
-    struct cpuset affinity;
-    char text[CPUSET_TEXT_SIZE];
-    if (cpuset_get_affinity(pid, &affinity) == 0)
-        json_object_set_new(facts, "affinity", json_string(cpuset_format(&affinity, text)));
-}
+static const char *decode_object(const struct decoder *decoder, void *object, const struct field *fields,
+                                 const json_t *json);
 
-/* Climbs past wrapper scripts, which carry the same rank. */
-static void add_launcher(json_t *request, pid_t pid)
+static bool decode_field(const struct decoder *decoder, void *place, const struct field *field,
+                         const json_t *json)
 {
-    struct identity identity;
-    struct process_stat stat = {.parent = pid};
-    identity_read(&identity, request);
-    for (int depth = 0; identity.rank_variable && depth < MAX_WRAPPERS; depth++) {
-        if (process_read_stat(stat.parent, &stat) < 0 || !stat.parent)
-            return;
-        json_t *launcher = request_gather_variables(stat.parent);
-        json_object_set_new(launcher, "pid", json_integer(stat.parent));
-        add_affinity(launcher, stat.parent);
-        json_object_set_new(request, "launcher", launcher);
-        if (!identity_inherits(request, identity.rank_variable))
-            return;
+    const char *text = json_string_value(json);
+    json_int_t number = json_integer_value(json);
+    switch (field->shape) {
+    case FLAG:
+        *(bool *)place = json_is_true(json);
+        return json_is_boolean(json);
+    case NUMBER:
+        *(int *)place = (int)number;
+        return json_is_integer(json) && number >= field->minimum && number <= field->maximum;
+    case TEXT:
+        return text && text_copy_inert(place, field->size, text);
+    case CPUS:
+        return text && cpuset_parse(place, text) == 0;
+    case VARIABLES:
+        return decode_variables(decoder, place, json);
+    case DEVICE_NODES:
+        return decode_device_nodes(decoder->request, json);
+    case LAUNCHER:
+        return !decode_object(decoder, place, launcher_fields, json);
+    case JOB:
+        return (*(uint64_t *)place = job_id_parse(text)) != 0;
+    case KIND:
+        for (enum request_kind kind = 0; text && kind <= REQUEST_FOUND; kind++)
+            if (strcmp(text, kinds[decoder->request->kind = kind]) == 0)
+                return true;
     }
+    return false;
 }
 
-static void add_command(json_t *request, pid_t pid)
+static const char *decode_object(const struct decoder *decoder, void *object, const struct field *fields,
+                                 const json_t *json)
 {
-    char command[MAX_TEXT];
-    ssize_t length = file_read(command, sizeof command, "/proc/%d/cmdline", pid);
-    for (ssize_t i = 0; i < length - 1; i++)
-        if (!command[i])
-            command[i] = ' ';
-    request_set_text(request, "command", command);
+    if (!json_is_object(json))
+        return "request";
+    for (; fields->name; fields++) {
+        const json_t *value = json_object_get(json, fields->name);
+        if (value && !json_is_null(value) &&
+            !decode_field(decoder, (char *)object + fields->offset, fields, value))
+            return fields->name;
+    }
+    return NULL;
 }
 
-json_t *request_gather(pid_t pid)
+const char *request_decode(struct request *request, const json_t *json, bool (*wanted)(const char *name))
 {
-    return request_complete(request_gather_variables(pid), pid);
+    return decode_object(&(struct decoder){request, wanted}, request, request_fields, json);
 }
 
-json_t *request_complete(json_t *request, pid_t pid)
+static json_t *encode_variables(const struct strings *variables)
 {
-    /* For another process this is what the caller may open: the same, within one job. */
-    json_t *nodes = request_gather_device_nodes();
-    if (nodes)
-        json_object_set_new(request, "device_nodes", nodes);
-    pid = pid ? pid : getpid();
-    add_command(request, pid);
-    add_affinity(request, pid);
-    add_launcher(request, pid);
-    return request;
+    json_t *json = json_object();
+    FOREACH_STRING(assignment, variables) {
+        char name[NAME_SIZE];
+        int length = (int)strcspn(assignment, "=");
+        snprintf(name, sizeof name, "%.*s", length, assignment);
+        json_object_set_new(json, name, json_string(assignment + length + 1));
+    }
+    return json;
+}
+
+static json_t *encode_device_nodes(const struct strings *names)
+{
+    json_t *json = json_array();
+    FOREACH_STRING(name, names)
+        json_array_append_new(json, json_string(name));
+    return json;
+}
+
+static json_t *encode_cpus(const struct cpuset *cpus)
+{
+    char *text = malloc(CPUSET_TEXT_SIZE); /* too large for the stack of a small thread */
+    json_t *json = text && *cpuset_format(cpus, text) ? json_string(text) : NULL;
+    free(text);
+    return json;
+}
+
+static json_t *encode_object(const struct request *request, const void *object, const struct field *fields);
+
+/* NULL for a field that is not stated. */
+static json_t *encode_field(const struct request *request, const void *place, const struct field *field)
+{
+    char id[JOB_ID_SIZE];
+    switch (field->shape) {
+    case FLAG:
+        return *(const bool *)place ? json_true() : NULL;
+    case NUMBER:
+        return *(const int *)place >= field->minimum ? json_integer(*(const int *)place) : NULL;
+    case TEXT:
+        return *(const char *)place ? json_string(place) : NULL;
+    case CPUS:
+        return encode_cpus(place);
+    case VARIABLES:
+        return encode_variables(place);
+    case DEVICE_NODES:
+        return request->lists_device_nodes ? encode_device_nodes(place) : NULL;
+    case LAUNCHER:
+        return request->launcher.pid || request->launcher.environment.length ||
+                       cpuset_count(&request->launcher.affinity)
+                   ? encode_object(request, place, launcher_fields)
+                   : NULL;
+    case JOB:
+        return request->job ? json_string(job_id_format(request->job, id)) : NULL;
+    case KIND:
+        return json_string(kinds[request->kind]);
+    }
+    return NULL;
+}
+
+static json_t *encode_object(const struct request *request, const void *object, const struct field *fields)
+{
+    json_t *json = json_object();
+    for (; fields->name; fields++)
+        json_object_set_new(json, fields->name,
+                            encode_field(request, (const char *)object + fields->offset, fields));
+    return json;
+}
+
+json_t *request_encode(const struct request *request)
+{
+    return encode_object(request, request, request_fields);
+}
+
+size_t request_bytes(const struct request *request)
+{
+    return request->environment.length + request->device_nodes.length + request->launcher.environment.length;
+}
+
+void request_clear(struct request *request)
+{
+    free(request->environment.text);
+    free(request->device_nodes.text);
+    free(request->launcher.environment.text);
+    *request = EMPTY_REQUEST;
 }

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "common/sys/clock.h"
+#include "common/sys/file.h"
 
 enum { FIRST_INBOX_SIZE = 4096, MAX_REPLY_SIZE = 256 << 20 };
 
@@ -45,7 +46,7 @@ static void keep_fds(struct varlink_inbox *inbox, const struct cmsghdr *header)
         int fd;
         memcpy(&fd, CMSG_DATA(header) + i * sizeof fd, sizeof fd);
         if (inbox->fd_count < VARLINK_MAX_FDS)
-            inbox->fds[inbox->fd_count++] = fd;
+            inbox->fds[inbox->fd_count++] = file_avoid_stdio(fd);
         else
             close(fd);
     }
@@ -126,8 +127,8 @@ static int await(const struct varlink_client *client, short event)
 
 int varlink_call(struct varlink_client *client, const char *method, json_t *parameters, bool more, int fd)
 {
-    json_t *call = json_pack("{s:s+, s:o*, s:o*}", "method", BROKER_INTERFACE ".", method, "parameters",
-                             parameters, "more", more ? json_true() : NULL);
+    json_t *call = json_pack("{s:s+, s:o*, s:o*}", "method", strchr(method, '.') ? "" : BROKER_INTERFACE ".",
+                             method, "parameters", parameters, "more", more ? json_true() : NULL);
     char *text = json_dumps(call, JSON_COMPACT);
     json_decref(call);
     if (!text)

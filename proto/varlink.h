@@ -38,8 +38,8 @@ struct varlink_client {
     struct varlink_inbox inbox; /* holds the descriptors that came with a reply */
 };
 
-/* Sends a call to a method of the broker, such as "Status". Takes over `parameters`, which may be NULL. `fd`
- * goes with it unless it is -1. Returns 0 or -errno. */
+/* Sends a call to a method of the broker, such as "Status", or to one with its full name. Takes over
+ * `parameters`, which may be NULL. `fd` goes with it unless it is -1. Returns 0 or -errno. */
 int varlink_call(struct varlink_client *client, const char *method, json_t *parameters, bool more, int fd);
 
 /* Waits for the next reply, and gives the caller its parameters. Returns 0 or -errno. For an error reply it

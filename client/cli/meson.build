@@ -2,12 +2,12 @@ cli_library = static_library('cli', 'shared/cli.c', 'shared/events.c', 'shared/l
   dependencies: common)
 cli_shared = declare_dependency(link_with: cli_library, dependencies: common)
 
-launcher_sources = files('run/launchers.c', 'run/programs.c')
-run_sources = files('run/binder.c', 'run/caller.c', 'run/detach.c', 'run/elastic.c', 'run/exports.c', 'run/helper.c',
-  'run/own_daemon.c', 'run/ranks.c', 'run/report.c', 'run/report_parent.c', 'run/run.c', 'run/witness.c')
+run_sources = files('run/binder.c', 'run/caller.c', 'run/detach.c', 'run/exports.c', 'run/helper.c',
+  'run/hook.c', 'run/own_daemon.c', 'run/programs.c',
+  'run/ranks.c', 'run/report.c', 'run/report_parent.c', 'run/run.c', 'run/witness.c')
 admin_sources = files('admin/explain.c', 'admin/findings.c', 'admin/metrics.c', 'admin/plan.c', 'admin/set.c',
   'admin/status.c', 'admin/top_launcher.c', 'admin/watch.c')
-executable('allot', 'main.c', run_sources, admin_sources, join_sources, launcher_sources,
+executable('allot', 'main.c', run_sources, admin_sources, join_sources,
   dependencies: cli_shared, install: true)
 
 # `allot top` looks for this program at ../libexec/allot from its own directory.

@@ -4,31 +4,20 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/rules/launchers.h"
+#include "common/rules/visible.h"
 #include "common/sys/text.h"
 #include "proto/page.h"
 #include "proto/request.h"
-
-/* Innermost first: where launchers nest, the earlier ones are started by the later ones. */
-static const struct launcher {
-    const char *rank, *sizes[2], *ids[2];
-    bool starts_anything; /* a lone task of these is no rank: it is often a shell or another launcher */
-} launchers[] = {
-    {"PADDLE_LOCAL_RANK", {"PADDLE_LOCAL_SIZE"}, {"PADDLE_MASTER"}},
-    {"LOCAL_RANK", {"LOCAL_WORLD_SIZE", "LOCAL_SIZE"}, {"TORCHELASTIC_RUN_ID", "MASTER_PORT"}},
-    {"OMPI_COMM_WORLD_LOCAL_RANK", {"OMPI_COMM_WORLD_LOCAL_SIZE"}, {"PMIX_NAMESPACE"}, true},
-    {"MPI_LOCALRANKID", {"MPI_LOCALNRANKS"}, {NULL}, true},
-    {"SLURM_LOCALID", {"SLURM_STEP_TASKS_PER_NODE"}, {"SLURM_JOB_ID", "SLURM_STEP_ID"}, true},
-};
-enum { LAUNCHER_COUNT = sizeof launchers / sizeof *launchers };
 
 static const char *const other_variables[] = {
     "CINN_NUM_THREADS",  "OMP_NUM_THREADS", PIN_VARIABLE,         EXPORTED_VARIABLE,
     USER_COUNT_VARIABLE, "SLURM_NODEID",    "SLURM_CPUS_ON_NODE",
 };
 
-bool identity_reads(const char *name)
+bool variable_matters(const char *name)
 {
-    for (const struct launcher *launcher = launchers; launcher < launchers + LAUNCHER_COUNT; launcher++) {
+    for (const struct launcher *launcher = launchers; launcher->rank; launcher++) {
         const char *names[] = {launcher->rank, launcher->sizes[0], launcher->sizes[1], launcher->ids[0],
                                launcher->ids[1]};
         for (size_t i = 0; i < sizeof names / sizeof *names; i++)
@@ -38,13 +27,13 @@ bool identity_reads(const char *name)
     for (size_t i = 0; i < sizeof other_variables / sizeof *other_variables; i++)
         if (other_variables[i][0] == name[0] && strcmp(other_variables[i], name) == 0)
             return true;
-    return false;
+    return visible_reads(name);
 }
 
-bool identity_inherits(const json_t *request, const char *name)
+bool identity_inherits(const struct request *request, const char *name)
 {
     const char *own = request_variable(request, name);
-    const char *launchers_value = request_variable(json_object_get(request, "launcher"), name);
+    const char *launchers_value = variables_get(&request->launcher.environment, name);
     return own && launchers_value ? strcmp(own, launchers_value) == 0 : own == launchers_value;
 }
 
@@ -72,7 +61,7 @@ static unsigned local_size(const char *list, long node)
     return 0;
 }
 
-static uint64_t launch_of(const struct launcher *launcher, unsigned ranks, const json_t *request)
+static uint64_t launch_of(const struct launcher *launcher, unsigned ranks, const struct request *request)
 {
     uint64_t hash = text_hash(ranks, launcher->rank, strlen(launcher->rank));
     bool named = false;
@@ -82,14 +71,14 @@ static uint64_t launch_of(const struct launcher *launcher, unsigned ranks, const
             hash = text_hash(hash, id, strlen(id));
         named |= id != NULL;
     }
-    json_int_t pid = json_integer_value(json_object_get(json_object_get(request, "launcher"), "pid"));
+    int64_t pid = request->launcher.pid;
     return (named ? hash : text_hash(hash, &pid, sizeof pid)) | 1;
 }
 
-static void read_rank(struct identity *identity, const json_t *request)
+static void read_rank(struct identity *identity, const struct request *request)
 {
     long node = positive(text_number(request_variable(request, "SLURM_NODEID"), INT_MAX));
-    for (const struct launcher *launcher = launchers; launcher < launchers + LAUNCHER_COUNT; launcher++) {
+    for (const struct launcher *launcher = launchers; launcher->rank; launcher++) {
         long rank = text_number(request_variable(request, launcher->rank), INT_MAX);
         unsigned ranks = 0;
         for (size_t i = 0; i < 2 && launcher->sizes[i] && !ranks && rank >= 0; i++)
@@ -102,12 +91,12 @@ static void read_rank(struct identity *identity, const json_t *request)
         identity->launch = launch_of(launcher, ranks, request);
         return;
     }
-    const json_t *stated = json_object_get(request, "rank");
-    identity->rank = json_is_integer(stated) ? (int)json_integer_value(stated) : -1;
+    identity->rank = request->rank;
 }
 
 /* OMP_NUM_THREADS may list a count for each level of nesting; the first is the one that matters. */
-static unsigned read_count(struct identity *identity, const json_t *request, const char *name, long maximum)
+static unsigned read_count(struct identity *identity, const struct request *request, const char *name,
+                           long maximum)
 {
     const char *value = request_variable(request, name);
     if (!value || !*value)
@@ -122,12 +111,13 @@ static unsigned read_count(struct identity *identity, const json_t *request, con
     return count;
 }
 
-static void read_ceiling(struct identity *identity, const json_t *request)
+static void read_ceiling(struct identity *identity, const struct request *request)
 {
     static const char *const names[] = {"CINN_NUM_THREADS", "OMP_NUM_THREADS", USER_COUNT_VARIABLE};
     long exported = text_number(request_variable(request, EXPORTED_VARIABLE), MAX_THREADS);
-    bool sets_default =
-        request_variable(request, "TORCHELASTIC_RUN_ID") || request_variable(request, "PADDLE_LOCAL_RANK");
+    bool sets_default = false;
+    for (const struct launcher *launcher = launchers; launcher->rank; launcher++)
+        sets_default |= launcher->defaults_to_one && request_variable(request, launcher->defaults_to_one);
     /* The count that an export replaced holds for as long as that export does. */
     bool replaced = false;
     for (size_t i = 0; i < 2U + replaced && !identity->ceiling; i++) {
@@ -143,14 +133,25 @@ static void read_ceiling(struct identity *identity, const json_t *request)
     }
 }
 
-void identity_read(struct identity *identity, const json_t *request)
+void identity_read(struct identity *identity, const struct request *request)
 {
     *identity = (struct identity){0};
     read_rank(identity, request);
     read_ceiling(identity, request);
-    identity->pin = json_integer_value(json_object_get(request, "threads"));
+    /* A rank that sees one device may share it with all its siblings, or have been handed its own. */
+    const char *single = visible_single_variable(request);
+    identity->shares_devices = !single || identity_inherits(request, single);
+    identity->shares_affinity =
+        !cpuset_count(&request->affinity) || cpuset_equal(&request->affinity, &request->launcher.affinity);
+    identity->pin = request->threads;
     if (!identity->pin)
         identity->pin = read_count(identity, request, PIN_VARIABLE, MAX_THREADS);
     identity->slurm_job = text_number(request_variable(request, "SLURM_JOB_ID"), INT_MAX);
     identity->slurm_cpus = positive(text_number(request_variable(request, "SLURM_CPUS_ON_NODE"), MAX_CPUS));
+}
+
+uint64_t identity_job(const struct identity *identity, uid_t uid, unsigned starts)
+{
+    bool shared = identity->launch && (!starts || identity_runs_side_by_side(identity));
+    return shared ? text_hash(identity->launch, &uid, sizeof uid) | 1 : 0;
 }

@@ -2,10 +2,16 @@
  * order, as narrowed and reordered by each variable before it. */
 #include "common/rules/visible.h"
 
+#include <argz.h>
 #include <ctype.h>
+#include <dirent.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
 
 #include "common/sys/text.h"
 #include "proto/request.h"
@@ -38,7 +44,7 @@ static const char *const modifiers[] = {"CUDA_DEVICE_ORDER", "ZE_FLAT_DEVICE_HIE
 
 struct resolver {
     const struct device *devices;
-    const json_t *request;
+    const struct request *request;
     struct visibility *result;
 };
 
@@ -54,14 +60,18 @@ bool visible_reads(const char *name)
     return false;
 }
 
-bool visible_adopt(json_t *request, json_t *variables)
+bool visible_adopt(struct strings *variables, const struct strings *source)
 {
-    json_t *environment = json_object_get(request, "environment"), *value;
-    const char *name;
     bool changed = false;
-    json_object_foreach(variables, name, value)
-        if (visible_reads(name) && !json_equal(value, json_object_get(environment, name)))
-            changed |= json_object_set(environment, name, value) == 0;
+    FOREACH_STRING(assignment, source) {
+        char name[NAME_SIZE];
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(assignment, "="), assignment);
+        const char *value = strchr(assignment, '=') + 1, *before = variables_get(variables, name);
+        if (visible_reads(name) && (!before || strcmp(before, value) != 0)) {
+            variables_set(variables, name, value);
+            changed = true;
+        }
+    }
     return changed;
 }
 
@@ -76,7 +86,7 @@ static unsigned entries_in(const char *list)
     return count;
 }
 
-const char *visible_single_variable(const json_t *request)
+const char *visible_single_variable(const struct request *request)
 {
     for (size_t i = 0; i < FILTER_COUNT; i++)
         if (entries_in(request_variable(request, filters[i].name)) == 1)
@@ -84,7 +94,7 @@ const char *visible_single_variable(const json_t *request)
     return NULL;
 }
 
-unsigned visible_listed(const json_t *request)
+unsigned visible_listed(const struct request *request)
 {
     unsigned fewest = 0;
     for (size_t i = 0; i < FILTER_COUNT; i++) {
@@ -94,21 +104,20 @@ unsigned visible_listed(const json_t *request)
     return fewest;
 }
 
-bool visible_needs_names(const json_t *request, unsigned count)
+bool visible_needs_names(const struct request *request, unsigned count)
 {
     for (size_t i = 0; i < FILTER_COUNT; i++) {
         const char *value = request_variable(request, filters[i].name);
         if (value && (strstr(value, "GPU-") || filters[i].vendor == HABANA))
             return true;
     }
-    size_t index, nvidia_nodes = 0;
-    const json_t *node;
-    json_array_foreach(json_object_get(request, "device_nodes"), index, node)
-        nvidia_nodes += text_starts_with(json_string_value(node), vendors[NVIDIA].node_prefix);
+    unsigned nvidia_nodes = 0;
+    FOREACH_STRING(node, &request->device_nodes)
+        nvidia_nodes += text_starts_with(node, vendors[NVIDIA].node_prefix);
     return nvidia_nodes && nvidia_nodes < count;
 }
 
-int visible_selected(const json_t *request, const char **variable)
+int visible_selected(const struct request *request, const char **variable)
 {
     for (size_t i = 0; i < 4; i++) {
         long index = text_number(request_variable(request, selectors[i]), MAX_DEVICES);
@@ -246,7 +255,7 @@ static struct device_list apply_filter(const struct resolver *resolver, const st
     return kept;
 }
 
-static bool variable_is(const json_t *request, const char *name, const char *expected)
+static bool variable_is(const struct request *request, const char *name, const char *expected)
 {
     const char *value = request_variable(request, name);
     return value && strcmp(value, expected) == 0;
@@ -280,16 +289,14 @@ static struct device_list number(const struct resolver *resolver, enum vendor ve
 static struct device_list openable(const struct resolver *resolver, enum vendor vendor,
                                    const struct device_list *all)
 {
-    const json_t *nodes = json_object_get(resolver->request, "device_nodes"), *node;
-    if (!json_is_array(nodes) || !*vendors[vendor].node_prefix)
+    if (!resolver->request->lists_device_nodes || !*vendors[vendor].node_prefix)
         return *all;
     struct device_list kept = {0};
     for (unsigned i = 0; i < all->count; i++) {
         const char *name = resolver->devices[all->devices[i]].node;
         bool opens = !*name;
-        size_t index;
-        json_array_foreach(nodes, index, node)
-            opens |= strcmp(json_string_value(node), name) == 0;
+        FOREACH_STRING(node, &resolver->request->device_nodes)
+            opens |= strcmp(node, name) == 0;
         if (opens)
             append(&kept, all->devices[i]);
     }
@@ -359,7 +366,7 @@ static void resolve_vendor(const struct resolver *resolver, enum vendor vendor, 
 }
 
 void visible_resolve(struct visibility *visibility, const struct device *devices, unsigned count,
-                     const json_t *request)
+                     const struct request *request)
 {
     *visibility = (struct visibility){0};
     struct resolver resolver = {devices, request, visibility};
@@ -384,4 +391,49 @@ int visible_device_of(const struct visibility *visibility, int rank)
         if (seen->devices[i] != seen->devices[0])
             return UNKNOWN_DEVICE;
     return seen->devices[0];
+}
+
+int visible_picked(const struct visibility *visibility, const struct device *devices, unsigned count,
+                   const struct request *request)
+{
+    for (unsigned i = 0; i < count; i++)
+        if (strcasecmp(devices[i].pci.address, request->device) == 0)
+            return (int)i;
+    long index = text_number(request->device, MAX_DEVICES);
+    return index >= 0 && index < visibility->seen.count ? visibility->seen.devices[index] : NO_DEVICE;
+}
+
+/* access() consults the device cgroup as open() would, but does not wake the card. A container may rename a
+ * node, so the minor number gives the name. */
+static void add_device_node(struct request *request, int directory, const char *name, const char *prefix)
+{
+    struct stat status;
+    char by_minor[32];
+    request->lists_device_nodes = true;
+    if (faccessat(directory, name, R_OK | W_OK, 0) < 0 || fstatat(directory, name, &status, 0) < 0)
+        return;
+    snprintf(by_minor, sizeof by_minor, "%s%u", prefix, minor(status.st_rdev));
+    argz_add(&request->device_nodes.text, &request->device_nodes.length,
+             S_ISCHR(status.st_mode) ? by_minor : name);
+}
+
+void visible_gather_device_nodes(struct request *request)
+{
+    static const char directories[][12] = {"/dev", "/dev/dri", "/dev/accel"};
+    for (size_t i = 0; i < sizeof directories / sizeof *directories; i++) {
+        DIR *directory = opendir(directories[i]);
+        if (!directory)
+            continue;
+        for (const struct dirent *entry; (entry = readdir(directory));) {
+            for (const struct vendor_facts *vendor = vendors; *vendor->node_prefix; vendor++) {
+                if (entry->d_name[0] == vendor->node_prefix[0] &&
+                    text_starts_with(entry->d_name, vendor->node_prefix) &&
+                    text_number(entry->d_name + strlen(vendor->node_prefix), 1 << 20) >= 0) {
+                    add_device_node(request, dirfd(directory), entry->d_name, vendor->node_prefix);
+                    break;
+                }
+            }
+        }
+        closedir(directory);
+    }
 }

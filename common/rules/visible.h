@@ -1,9 +1,8 @@
 /* Which of the node's devices a process can see, in the order in which it numbers them. */
 #pragma once
 
-#include <jansson.h>
-
 #include "common/rules/devices.h"
+#include "proto/request.h"
 
 enum { NO_DEVICE = -1, UNKNOWN_DEVICE = -2 };
 
@@ -21,25 +20,33 @@ struct visibility {
 };
 
 void visible_resolve(struct visibility *visibility, const struct device *devices, unsigned count,
-                     const json_t *request);
+                     const struct request *request);
 
 /* The device that a rank (-1: a process that is none) works on, NO_DEVICE, or UNKNOWN_DEVICE. */
 int visible_device_of(const struct visibility *visibility, int rank);
 
 /* The index into `seen` that Paddle's launcher chose for this process, or -1. */
-int visible_selected(const json_t *request, const char **variable);
+int visible_selected(const struct request *request, const char **variable);
 
 /* Whether a variable bears on the above. */
 bool visible_reads(const char *name);
 
-/* Copies those of `variables` into a request's environment, and returns whether that changed it. */
-bool visible_adopt(json_t *request, json_t *variables);
+/* Copies such variables from `source`, and returns whether that changed any. */
+bool visible_adopt(struct strings *variables, const struct strings *source);
+
+/* The device that a process says it has picked, by PCI address or by its index into `seen`. NO_DEVICE if it
+ * has said nothing, or the node has no such device. */
+int visible_picked(const struct visibility *visibility, const struct device *devices, unsigned count,
+                   const struct request *request);
+
+/* Lists in a request the accelerators' device nodes that the caller may open. */
+void visible_gather_device_nodes(struct request *request);
 
 /* The first visible-device variable that is set to exactly one entry, or NULL. */
-const char *visible_single_variable(const json_t *request);
+const char *visible_single_variable(const struct request *request);
 
 /* The entries in the shortest visible-device list, or 0 if no variable lists any. */
-unsigned visible_listed(const json_t *request);
+unsigned visible_listed(const struct request *request);
 
 /* Whether resolving needs the devices' `id` or `node`, which are costly to read. */
-bool visible_needs_names(const json_t *request, unsigned count);
+bool visible_needs_names(const struct request *request, unsigned count);

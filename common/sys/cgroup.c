@@ -124,13 +124,14 @@ static void read_quotas(struct cgroup_limits *limits, const struct cgroup_mount 
 static void read_cpus(struct cpuset *cpus, const struct cgroup_mount *mount, char *directory,
                       const char *name)
 {
-    char text[CPUSET_TEXT_SIZE], *slash;
-    while (file_read(text, sizeof text, "%s/%s", directory, name) < 0) {
+    char *text, *slash;
+    while (!(text = file_load(NULL, "%s/%s", directory, name))) {
         if (!(slash = strrchr(directory + strlen(mount->point), '/')))
             return;
         *slash = '\0';
     }
     cpuset_parse(cpus, text);
+    free(text);
 }
 
 void cgroup_read_limits(struct cgroup_limits *limits, const struct cgroup_mounts *mounts,

@@ -113,9 +113,10 @@ char *cpuset_format(const struct cpuset *set, char text[CPUSET_TEXT_SIZE])
 
 int cpuset_read_file(struct cpuset *set, const char *path)
 {
-    char text[CPUSET_TEXT_SIZE];
-    ssize_t length = file_read(text, sizeof text, "%s", path);
-    return length < 0 ? (int)length : cpuset_parse(set, text);
+    char *text = file_load(NULL, "%s", path);
+    int error = text ? cpuset_parse(set, text) : -errno;
+    free(text);
+    return error;
 }
 
 int cpuset_online(struct cpuset *set)

@@ -73,3 +73,13 @@ char *file_load(size_t *length, const char *format, ...)
         *length = used;
     return text;
 }
+
+int file_avoid_stdio(int fd)
+{
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd;
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), error = errno;
+    close(fd);
+    errno = error;
+    return moved;
+}

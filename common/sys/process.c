@@ -40,6 +40,12 @@ int process_read_stat(pid_t pid, struct process_stat *stat)
     return 0;
 }
 
+uint64_t process_age(const struct process_stat *stat)
+{
+    uint64_t now = clock_read(CLOCK_BOOTTIME), started = stat->started * (SECOND / sysconf(_SC_CLK_TCK));
+    return now > started ? now - started : 0;
+}
+
 void pid_list_add(struct pid_list *list, pid_t pid)
 {
     if (list->count == list->capacity) {
@@ -72,6 +78,71 @@ void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children)
     for (long child; rest && (child = strtol(rest, &rest, 10)) > 0;)
         pid_list_add(children, (pid_t)child);
     free(text);
+}
+
+/* Each thread has its own list of children. This bounds what one process can cost a walk. */
+enum { MAX_THREADS_SEARCHED = 4096 };
+
+struct tree_walk tree_walk_start(pid_t root)
+{
+    struct tree_walk walk = {0};
+    pid_list_add(&walk.queue, root);
+    pid_list_add(&walk.parents, 0);
+    return walk;
+}
+
+bool tree_walk_next(struct tree_walk *walk)
+{
+    if (walk->next < walk->queue.count && walk->next < walk->parents.count) {
+        walk->pid = walk->queue.pids[walk->next];
+        walk->parent = walk->parents.pids[walk->next++];
+        return true;
+    }
+    free(walk->threads.pids);
+    free(walk->queue.pids);
+    free(walk->parents.pids);
+    return false;
+}
+
+void tree_walk_enter(struct tree_walk *walk)
+{
+    walk->threads.count = 0;
+    process_list_threads(walk->pid, &walk->threads);
+    for (unsigned i = 0; i < walk->threads.count && i < MAX_THREADS_SEARCHED; i++)
+        thread_list_children(walk->pid, walk->threads.pids[i], &walk->queue);
+    for (unsigned i = walk->parents.count; i < walk->queue.count; i++)
+        pid_list_add(&walk->parents, walk->pid);
+}
+
+int process_read_status(pid_t pid, struct process_status *status)
+{
+    /* The list of groups comes between the two fields, and may be long. */
+    char *text = file_load(NULL, "/proc/%d/status", pid), *field = text ? strstr(text, "\nUid:") : NULL;
+    int error = field ? 0 : text ? -ESRCH : -errno;
+    *status = (struct process_status){.pids = {pid}, .namespaces = 1};
+    if (field) {
+        strtoul(field + strlen("\nUid:"), &field, 10); /* the real user */
+        status->uid = strtoul(field, &field, 10);
+    }
+    if (field && (field = strstr(field, "\nNSpid:"))) {
+        field += strlen("\nNSpid:");
+        for (status->namespaces = 0; *field == '\t' && status->namespaces < MAX_PID_NAMESPACES;)
+            status->pids[status->namespaces++] = (pid_t)strtol(field, &field, 10);
+    }
+    free(text);
+    return error;
+}
+
+bool proc_hides_processes(void)
+{
+    /* The last mount on a path is the one in force. The kernel names the option only when it is on. */
+    char *mounts = file_load(NULL, "/proc/self/mounts"), *rest = mounts;
+    bool hides = !mounts;
+    for (const char *line; (line = strsep(&rest, "\n"));)
+        if (strstr(line, " /proc proc "))
+            hides = strstr(line, "hidepid=") != NULL;
+    free(mounts);
+    return hides;
 }
 
 uint64_t thread_wait_time(pid_t pid, pid_t thread)

@@ -16,6 +16,9 @@ struct process_stat {
 /* Returns 0 or -errno. */
 int process_read_stat(pid_t pid, struct process_stat *stat);
 
+/* Nanoseconds since it started. */
+uint64_t process_age(const struct process_stat *stat);
+
 /* Start from {0}, and free `pids`. */
 struct pid_list {
     pid_t *pids;
@@ -27,6 +30,38 @@ void pid_list_add(struct pid_list *list, pid_t pid);
 /* These append. A process that has ended has no threads and no children. */
 void process_list_threads(pid_t pid, struct pid_list *threads);
 void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children);
+
+/* A walk over a process and its descendants, parents first:
+ *
+ *     for (struct tree_walk walk = tree_walk_start(root); tree_walk_next(&walk);)
+ *         if (is_of_interest(walk.pid))
+ *             tree_walk_enter(&walk);
+ *
+ * It visits the children only of the processes that were entered, and frees itself once it has run out. */
+struct tree_walk {
+    pid_t pid, parent;       /* the root's parent is 0 */
+    struct pid_list threads; /* of the process that was entered last */
+    struct pid_list queue, parents;
+    unsigned next;
+};
+
+struct tree_walk tree_walk_start(pid_t root);
+bool tree_walk_next(struct tree_walk *walk);
+void tree_walk_enter(struct tree_walk *walk);
+
+/* From /proc/PID/status: the effective user, and the process's pid in each PID namespace that it is in,
+ * outermost first. Returns 0 or -errno. */
+enum { MAX_PID_NAMESPACES = 33 };
+struct process_status {
+    uid_t uid;
+    pid_t pids[MAX_PID_NAMESPACES];
+    unsigned namespaces;
+};
+
+int process_read_status(pid_t pid, struct process_status *status);
+
+/* Whether /proc is mounted so that users cannot see each other's processes. */
+bool proc_hides_processes(void);
 
 /* Nanoseconds that a thread has spent runnable but without a CPU. */
 uint64_t thread_wait_time(pid_t pid, pid_t thread);

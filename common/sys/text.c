@@ -68,3 +68,17 @@ uint64_t text_hash(uint64_t seed, const void *bytes, size_t length)
 {
     return fnv(fnv(UINT64_C(0xcbf29ce484222325), (const unsigned char *)&seed, sizeof seed), bytes, length);
 }
+
+bool text_ends_with(const char *text, const char *suffix)
+{
+    return strlen(text) >= strlen(suffix) && strcmp(text + strlen(text) - strlen(suffix), suffix) == 0;
+}
+
+bool text_is_one_of(const char *word, const char *list)
+{
+    size_t length = strlen(word);
+    for (const char *at = list; length && (at = strstr(at, word)); at++)
+        if ((at == list || at[-1] == ' ') && (!at[length] || at[length] == ' '))
+            return true;
+    return false;
+}

@@ -3,21 +3,20 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/sockios.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "common/sys/clock.h"
-#include "daemon/ledger/limits.h"
 #include "daemon/memory.h"
 
-struct user {
-    uid_t uid;
-    unsigned connections;
-    size_t unread_bytes;
-    uint64_t requests_paid_until; /* each request moves it on; it may run a second ahead of now */
-    LIST_ENTRY(user) link;
-};
+/* A long list is encoded this many items a turn, which takes about a third of a millisecond. */
+enum { ITEMS_PER_TURN = 32 };
+/* A subscriber's events cannot wait as calls do, so it is dropped if its user is this far past their share.
+ */
+#define SUBSCRIBER_DEBT (200 * MILLISECOND)
+#define ENCODING (JSON_COMPACT | JSON_REAL_PRECISION(12))
 
 enum connection_state {
     OPEN,
@@ -33,13 +32,22 @@ struct connection {
     struct ucred peer;
     int socket;
     enum connection_state state;
-    bool passed_fds, may_hold_call;
+    bool passed_fds, may_hold_call, postponed;
+    uint64_t topic;
     uv_poll_t poll; /* most clients are served as they are accepted, so it is set up only when needed */
     int polled_events;
     struct varlink_inbox inbox;
     char *outbox;
     size_t sent, queued, capacity;
-    LIST_ENTRY(connection) link;
+    struct long_reply {
+        struct long_list list;
+        size_t encoded;
+        FILE *stream; /* NULL while there is none */
+        char *text;
+        size_t length;
+    } long_reply;
+    LIST_ENTRY(connection) link, in_state;
+    TAILQ_ENTRY(connection) in_queue;
 };
 
 static bool has_unread_fds(const struct connection *connection)
@@ -50,7 +58,7 @@ static bool has_unread_fds(const struct connection *connection)
 
 static void empty_outbox(struct connection *connection)
 {
-    connection->user->unread_bytes -= connection->queued;
+    connection->user->buffered_bytes -= connection->queued;
     free(connection->outbox);
     connection->outbox = NULL;
     connection->sent = connection->queued = connection->capacity = 0;
@@ -58,7 +66,12 @@ static void empty_outbox(struct connection *connection)
 
 static void set_state(struct connection *connection, enum connection_state state)
 {
-    connection->server->subscribers += (state == SUBSCRIBED) - (connection->state == SUBSCRIBED);
+    if (connection->state == SUBSCRIBED || connection->state == LINGERING)
+        LIST_REMOVE(connection, in_state);
+    if (state == SUBSCRIBED)
+        LIST_INSERT_HEAD(&connection->server->subscribers, connection, in_state);
+    if (state == LINGERING)
+        LIST_INSERT_HEAD(&connection->server->lingering, connection, in_state);
     connection->state = state;
 }
 
@@ -67,11 +80,35 @@ static void on_closed(uv_handle_t *handle)
     free(handle->data);
 }
 
+/* Returns the text so far, which the caller frees. */
+static char *end_long_reply(struct connection *connection)
+{
+    struct long_reply *reply = &connection->long_reply;
+    if (!reply->stream)
+        return NULL;
+    if (fclose(reply->stream) != 0)
+        abort();
+    free(reply->list.items);
+    reply->stream = NULL;
+    connection->user->in_long_reply = NULL;
+    return reply->text;
+}
+
+static void leave_queue(struct connection *connection)
+{
+    if (connection->postponed)
+        TAILQ_REMOVE(&connection->server->postponed, connection, in_queue);
+    connection->postponed = false;
+}
+
 static void destroy(struct connection *connection)
 {
     int socket = connection->socket;
     set_state(connection, BROKEN);
     empty_outbox(connection);
+    free(end_long_reply(connection));
+    leave_queue(connection);
+    connection->user->buffered_bytes -= connection->inbox.size;
     varlink_inbox_clear(&connection->inbox);
     connection->user->connections--;
     LIST_REMOVE(connection, link);
@@ -94,13 +131,24 @@ static void flush(struct connection *connection, const int *fds, unsigned fd_cou
         empty_outbox(connection);
 }
 
+/* Takes over `message`. */
+static char *encode(json_t *message)
+{
+    char *text = must(json_dumps(message, ENCODING));
+    json_decref(message);
+    return text;
+}
+
 static char *error_text(const char *error, json_t *parameters)
 {
-    json_t *reply = json_pack("{s:s+, s:o}", "error", strchr(error, '.') ? "" : BROKER_INTERFACE ".", error,
-                              "parameters", parameters ? parameters : json_object());
-    char *text = must(json_dumps(reply, JSON_COMPACT));
-    json_decref(reply);
-    return text;
+    return encode(json_pack("{s:s+, s:o}", "error", strchr(error, '.') ? "" : BROKER_INTERFACE ".", error,
+                            "parameters", parameters ? parameters : json_object()));
+}
+
+static char *reply_text(json_t *parameters, bool continues)
+{
+    return encode(json_pack("{s:o*, s:o}", "continues", continues ? json_true() : NULL, "parameters",
+                            parameters ? parameters : json_object()));
 }
 
 static char *refusal_text(const char *limit, unsigned maximum)
@@ -114,7 +162,7 @@ static void append(struct connection *connection, const char *text)
     RESERVE(connection->outbox, connection->capacity, connection->queued + length);
     memcpy(connection->outbox + connection->queued, text, length);
     connection->queued += length;
-    connection->user->unread_bytes += length;
+    connection->user->buffered_bytes += length;
 }
 
 /* Takes over `text`. */
@@ -132,9 +180,9 @@ static bool transmit(struct connection *connection, const char *text, const int 
         return false;
     /* Short replies fit the socket's own buffer, so they go out whatever the user's other connections hold.
      */
-    if (connection->user->unread_bytes > MAX_UNREAD_BYTES_PER_USER &&
+    if (connection->user->buffered_bytes > MAX_BUFFERED_BYTES_PER_USER &&
         (behind || strlen(text) > MAX_MESSAGE_BYTES)) {
-        say_and_close(connection, refusal_text("unread reply bytes per user", MAX_UNREAD_BYTES_PER_USER));
+        say_and_close(connection, refusal_text("unread reply bytes per user", MAX_BUFFERED_BYTES_PER_USER));
         return false;
     }
     append(connection, text);
@@ -143,19 +191,59 @@ static bool transmit(struct connection *connection, const char *text, const int 
     return connection->state != BROKEN;
 }
 
-bool call_send(struct call *call, char *text, const int *fds, unsigned fd_count)
+/* Takes over `text`. */
+static bool call_send(struct call *call, char *text, const int *fds, unsigned fd_count)
 {
     bool sent = call->oneway || transmit(call->connection, text, fds, fd_count);
     free(text);
     return sent;
 }
 
+bool call_reply_with_fds(struct call *call, json_t *parameters, const int *fds, unsigned fd_count)
+{
+    return call_send(call, reply_text(parameters, false), fds, fd_count);
+}
+
 bool call_reply(struct call *call, json_t *parameters)
 {
-    json_t *reply = json_pack("{s:o}", "parameters", parameters ? parameters : json_object());
-    char *text = must(json_dumps(reply, JSON_COMPACT | JSON_REAL_PRECISION(12)));
-    json_decref(reply);
-    return call_send(call, text, NULL, 0);
+    return call_reply_with_fds(call, parameters, NULL, 0);
+}
+
+bool call_reply_continues(struct call *call, json_t *parameters)
+{
+    return call_send(call, reply_text(parameters, true), NULL, 0);
+}
+
+static void continue_long_reply(struct connection *connection)
+{
+    struct long_reply *reply = &connection->long_reply;
+    const struct long_list *list = &reply->list;
+    for (size_t end = reply->encoded + ITEMS_PER_TURN;
+         reply->encoded < list->count && reply->encoded < end;) {
+        char *item = encode(list->encode((const char *)list->items + reply->encoded * list->item_size));
+        fprintf(reply->stream, reply->encoded++ ? ",%s" : "%s", item);
+        free(item);
+    }
+    if (reply->encoded == list->count) {
+        fputs("]}}", reply->stream);
+        call_send(&(struct call){connection}, end_long_reply(connection), NULL, 0);
+    }
+}
+
+void call_reply_with_list(struct call *call, json_t *parameters, struct long_list list)
+{
+    struct long_reply *reply = &call->connection->long_reply;
+    *reply = (struct long_reply){list};
+    reply->stream = must(open_memstream(&reply->text, &reply->length));
+    call->connection->user->in_long_reply = call->connection;
+    fputs("{\"parameters\":{", reply->stream);
+    json_dumpf(parameters, reply->stream, ENCODING | JSON_EMBED);
+    fprintf(reply->stream, ",\"%s\":[", list.field);
+    json_decref(parameters);
+    if (call->oneway)
+        free(end_long_reply(call->connection));
+    else
+        continue_long_reply(call->connection);
 }
 
 void call_fail(struct call *call, const char *error, json_t *parameters)
@@ -173,8 +261,15 @@ bool call_may_pass_fds(const struct call *call)
     return !has_unread_fds(call->connection);
 }
 
-void call_subscribe(struct call *call)
+bool call_is_abandoned(const struct call *call)
 {
+    struct pollfd socket = {.fd = call->connection->socket};
+    return !call->oneway && poll(&socket, 1, 0) > 0 && socket.revents & POLLHUP;
+}
+
+void call_subscribe(struct call *call, uint64_t topic)
+{
+    call->connection->topic = topic;
     if (call->connection->state == OPEN && !call->oneway)
         set_state(call->connection, SUBSCRIBED);
 }
@@ -194,7 +289,8 @@ static bool nests_too_deeply(const char *message)
     return depth > MAX_NESTING;
 }
 
-json_t *call_parse(struct call *call, const char *message, const char **fault)
+/* The envelope of one message, which `call` points into. If it is NULL, `fault` says why. */
+static json_t *call_parse(struct call *call, const char *message, const char **fault)
 {
     bool deep = nests_too_deeply(message);
     json_t *parsed = deep ? NULL : json_loads(message, 0, NULL);
@@ -217,10 +313,10 @@ json_t *call_parse(struct call *call, const char *message, const char **fault)
 
 static bool pay_for_request(struct user *user)
 {
-    uint64_t now = clock_coarse(), paid = user->requests_paid_until > now ? user->requests_paid_until : now;
-    if (paid - now >= SECOND)
+    uint64_t now = clock_coarse();
+    if (!allowance_covers(&user->requests, SECOND, now))
         return false;
-    user->requests_paid_until = paid + SECOND / MAX_REQUESTS_PER_SECOND;
+    allowance_charge(&user->requests, SECOND / MAX_REQUESTS_PER_SECOND, now);
     return true;
 }
 
@@ -247,8 +343,13 @@ static void receive_and_serve(struct connection *connection)
 {
     const char *message = connection->state == OPEN ? varlink_next(&connection->inbox) : NULL;
     if (!message) {
+        struct user *user = connection->user;
+        size_t size = connection->inbox.size;
         ssize_t received = varlink_receive(&connection->inbox, connection->socket, MAX_MESSAGE_BYTES);
-        if (received == -EMSGSIZE)
+        user->buffered_bytes += connection->inbox.size - size;
+        if (size && connection->inbox.size > size && user->buffered_bytes > MAX_BUFFERED_BYTES_PER_USER)
+            say_and_close(connection, refusal_text("buffered bytes per user", MAX_BUFFERED_BYTES_PER_USER));
+        else if (received == -EMSGSIZE)
             say_and_close(connection, refusal_text("message bytes", MAX_MESSAGE_BYTES));
         else if (received <= 0 && received != -EAGAIN)
             set_state(connection, BROKEN);
@@ -265,7 +366,10 @@ static void on_ready(uv_poll_t *handle, int status, int events);
 /* A socket is nearly always writable, so asking for that is also how a connection asks for another turn. */
 static void wait_for_more(struct connection *connection)
 {
-    bool wants_turn = connection->queued || connection->state > SUBSCRIBED || connection->may_hold_call;
+    bool wants_turn = connection->queued || connection->state > SUBSCRIBED || connection->may_hold_call ||
+                      connection->long_reply.stream;
+    if (connection->postponed)
+        return;
     int events = wants_turn ? UV_WRITABLE : UV_READABLE;
     if (!connection->poll.data &&
         uv_poll_init(connection->server->listening.loop, &connection->poll, connection->socket) < 0)
@@ -274,6 +378,13 @@ static void wait_for_more(struct connection *connection)
     if (events != connection->polled_events)
         uv_poll_start(&connection->poll, events, on_ready);
     connection->polled_events = events;
+}
+
+static void stop_polling(struct connection *connection)
+{
+    if (connection->poll.data)
+        uv_poll_stop(&connection->poll);
+    connection->polled_events = 0;
 }
 
 /* Descriptors in flight count against the daemon's limit until the client reads them or closes. */
@@ -285,23 +396,70 @@ static void finish(struct connection *connection)
     }
     set_state(connection, LINGERING);
     empty_outbox(connection);
+    free(end_long_reply(connection));
     shutdown(connection->socket, SHUT_RDWR);
-    if (connection->poll.data)
-        uv_poll_stop(&connection->poll);
+    stop_polling(connection);
+}
+
+/* A user has one long reply in the making at a time, which bounds the memory that those take. */
+static bool must_wait(const struct connection *connection)
+{
+    const struct user *user = connection->user;
+    return !allowance_covers(&user->calls, ALLOWANCE_BURST, clock_now()) ||
+           (user->in_long_reply && user->in_long_reply != connection);
+}
+
+static void take_turn(struct connection *connection);
+
+static void on_resume(uv_timer_t *timer)
+{
+    struct server *server = timer->data;
+    for (struct connection *connection = TAILQ_FIRST(&server->postponed), *next; connection;
+         connection = next) {
+        next = TAILQ_NEXT(connection, in_queue);
+        if (!must_wait(connection))
+            take_turn(connection);
+    }
+    if (TAILQ_EMPTY(&server->postponed))
+        uv_timer_stop(timer);
+}
+
+static void postpone(struct connection *connection)
+{
+    struct server *server = connection->server;
+    stop_polling(connection);
+    connection->postponed = true;
+    TAILQ_INSERT_TAIL(&server->postponed, connection, in_queue);
+    if (!uv_is_active((uv_handle_t *)&server->resume))
+        uv_timer_start(&server->resume, on_resume, 1, 1);
 }
 
 static void take_turn(struct connection *connection)
 {
+    struct user *user = connection->user;
+    uint64_t now = clock_now(), cpu_before = clock_read(CLOCK_THREAD_CPUTIME_ID);
+    leave_queue(connection);
     if (connection->queued)
         flush(connection, NULL, 0);
+    else if (connection->long_reply.stream && connection->state == OPEN)
+        continue_long_reply(connection);
     else if (connection->state <= SUBSCRIBED)
         receive_and_serve(connection);
     if (connection->state == CLOSING && connection->queued)
         flush(connection, NULL, 0);
+    allowance_charge(&user->calls, (clock_read(CLOCK_THREAD_CPUTIME_ID) - cpu_before) * CALLS_SHARE, now);
     if (connection->state == BROKEN || (connection->state == CLOSING && !connection->queued))
         finish(connection);
     else
         wait_for_more(connection);
+}
+
+static void ask_for_turn(struct connection *connection)
+{
+    if (must_wait(connection))
+        postpone(connection);
+    else
+        take_turn(connection);
 }
 
 static void on_ready(uv_poll_t *handle, int status, int events)
@@ -310,45 +468,36 @@ static void on_ready(uv_poll_t *handle, int status, int events)
     struct connection *connection = handle->data;
     if (status < 0)
         set_state(connection, BROKEN);
-    take_turn(connection);
+    ask_for_turn(connection);
 }
 
-void server_broadcast(struct server *server, const char *text)
+void server_broadcast(struct server *server, uint64_t topic, json_t *(*compose)(void *context, uid_t uid),
+                      void *context)
 {
-    struct connection *connection;
-    LIST_FOREACH(connection, &server->connections, link) {
-        if (connection->state == SUBSCRIBED) {
-            transmit(connection, text, NULL, 0);
-            wait_for_more(connection);
-        }
+    for (struct connection *connection = LIST_FIRST(&server->subscribers), *next; connection;
+         connection = next) {
+        next = LIST_NEXT(connection, in_state);
+        if (connection->topic && connection->topic != topic)
+            continue;
+        struct allowance *allowance = &connection->user->calls;
+        uint64_t now = clock_now(), cpu_before = clock_read(CLOCK_THREAD_CPUTIME_ID);
+        if (allowance_covers(allowance, SUBSCRIBER_DEBT, now))
+            call_reply_continues(&(struct call){connection}, compose(context, connection->peer.uid));
+        else
+            say_and_close(connection, refusal_text("percent of its time per user", 100 / CALLS_SHARE));
+        allowance_charge(allowance, (clock_read(CLOCK_THREAD_CPUTIME_ID) - cpu_before) * CALLS_SHARE, now);
+        wait_for_more(connection);
     }
 }
 
-/* Also forgets whatever has nothing left to count. */
-static struct user *user_of(struct server *server, uid_t uid)
+static void end_lingering(struct server *server)
 {
-    for (struct connection *connection = LIST_FIRST(&server->connections), *next; connection;
+    for (struct connection *connection = LIST_FIRST(&server->lingering), *next; connection;
          connection = next) {
-        next = LIST_NEXT(connection, link);
-        if (connection->state == LINGERING && !has_unread_fds(connection))
+        next = LIST_NEXT(connection, in_state);
+        if (!has_unread_fds(connection))
             destroy(connection);
     }
-    struct user *found = NULL;
-    for (struct user *user = LIST_FIRST(&server->users), *next; user; user = next) {
-        next = LIST_NEXT(user, link);
-        if (user->uid == uid) {
-            found = user;
-        } else if (!user->connections && user->requests_paid_until < clock_coarse()) {
-            LIST_REMOVE(user, link);
-            free(user);
-        }
-    }
-    if (!found) {
-        found = NEW(struct user, 1);
-        found->uid = uid;
-        LIST_INSERT_HEAD(&server->users, found, link);
-    }
-    return found;
 }
 
 static void turn_away(int socket, char *text)
@@ -382,7 +531,8 @@ static void on_connection(uv_poll_t *handle, int status, int events)
         return;
     }
     getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
-    struct user *user = user_of(server, peer.uid);
+    end_lingering(server);
+    struct user *user = users_get(server->users, peer.uid);
     if (user->connections >= server->connections_per_user) {
         turn_away(socket, refusal_text("connections per user", server->connections_per_user));
         return;
@@ -391,12 +541,15 @@ static void on_connection(uv_poll_t *handle, int status, int events)
     *connection = (struct connection){server, user, peer, socket};
     user->connections++;
     LIST_INSERT_HEAD(&server->connections, connection, link);
-    take_turn(connection);
+    ask_for_turn(connection);
 }
 
 int server_start(struct server *server, uv_loop_t *loop, int listener)
 {
     server->listener = listener;
+    TAILQ_INIT(&server->postponed);
+    uv_timer_init(loop, &server->resume);
+    server->resume.data = server;
     server->spare_fd = open("/", O_PATH | O_CLOEXEC);
     int error = uv_poll_init(loop, &server->listening, listener);
     server->listening.data = server;
@@ -410,10 +563,7 @@ void server_stop(struct server *server)
         next = LIST_NEXT(connection, link);
         destroy(connection);
     }
-    for (struct user *user = LIST_FIRST(&server->users), *next; user; user = next) {
-        next = LIST_NEXT(user, link);
-        free(user);
-    }
+    uv_close((uv_handle_t *)&server->resume, NULL);
     uv_close((uv_handle_t *)&server->listening, NULL);
     close(server->listener);
     close(server->spare_fd);

@@ -1,16 +1,15 @@
 /* Varlink connections: framing, replies, and each user's limits. It knows nothing of what the calls mean.
  *
  * A connection gets one call served for each turn of the loop, and none while it has a reply waiting, so a
- * client that floods or does not read delays only itself. */
+ * client that floods or does not read delays only itself. Every turn is charged to the connection's user. The
+ * connections of a user who has had their share of the daemon's time wait in a queue. */
 #pragma once
 
-#include <sys/queue.h>
 #include <sys/socket.h>
 #include <uv.h>
 
+#include "daemon/ledger/users.h"
 #include "proto/varlink.h"
-
-struct connection;
 
 struct call {
     struct connection *connection;
@@ -18,39 +17,55 @@ struct call {
     const char *method;
     json_t *parameters; /* an object, or NULL */
     bool more, oneway;
-    int fd; /* the descriptor that came with it, or -1; set it to -1 to keep it */
+    int fd; /* the descriptor that came with it, or -1 */
 };
 
 struct server {
     uv_poll_t listening;
+    uv_timer_t resume; /* runs while connections are postponed */
     int listener, spare_fd;
     unsigned connections_per_user;
-    LIST_HEAD(, user) users;
+    struct users *users;
     LIST_HEAD(, connection) connections;
-    unsigned subscribers;
+    LIST_HEAD(, connection) subscribers, lingering;
+    TAILQ_HEAD(, connection) postponed;
     void (*serve)(void *context, struct call *call);
     void *context;
 };
 
-/* Takes over a listening socket. Fill in `connections_per_user`, `serve` and `context` first. */
+/* Takes over a listening socket. Fill in `connections_per_user`, `users`, `serve` and `context` first. */
 int server_start(struct server *server, uv_loop_t *loop, int listener);
 void server_stop(struct server *server);
 
-/* Sends a whole reply message. Takes over `text`. False if the client has gone, or is past its limit. */
-bool call_send(struct call *call, char *text, const int *fds, unsigned fd_count);
-
-/* These take over `parameters`, which may be NULL. An error without a dot in its name is the broker's. */
+/* These take over `parameters`, which may be NULL. An error without a dot in its name is the broker's. A
+ * reply returns false if the client has gone, or is past its limit. */
 bool call_reply(struct call *call, json_t *parameters);
+bool call_reply_with_fds(struct call *call, json_t *parameters, const int *fds, unsigned fd_count);
+bool call_reply_continues(struct call *call, json_t *parameters);
 void call_fail(struct call *call, const char *error, json_t *parameters);
 void call_refuse(struct call *call, const char *limit, unsigned maximum);
+
+/* A reply that ends with a long list. It is encoded a few items a turn, so that other users are served
+ * meanwhile. */
+struct long_list {
+    const char *field;
+    void *items; /* one allocation, which the connection takes over */
+    size_t count, item_size;
+    json_t *(*encode)(const void *item);
+};
+
+void call_reply_with_list(struct call *call, json_t *parameters, struct long_list list);
 
 /* Whether descriptors may be sent: not while the client has earlier ones unread. */
 bool call_may_pass_fds(const struct call *call);
 
-/* From now on the connection takes no calls, and gets every broadcast. */
-void call_subscribe(struct call *call);
-void server_broadcast(struct server *server, const char *text);
+/* Whether the client has closed the connection, and so has given up on a reply. */
+bool call_is_abandoned(const struct call *call);
 
-/* The envelope of one message. On success the caller releases the result, which `call` points into. Otherwise
- * NULL, and `fault` says why. */
-json_t *call_parse(struct call *call, const char *message, const char **fault);
+/* From now on the connection takes no calls, and gets the broadcasts on `topic`, or all of them if that is 0.
+ */
+void call_subscribe(struct call *call, uint64_t topic);
+
+/* Sends each subscriber the parameters that `compose` makes for its user. */
+void server_broadcast(struct server *server, uint64_t topic, json_t *(*compose)(void *context, uid_t uid),
+                      void *context);

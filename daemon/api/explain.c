@@ -12,6 +12,7 @@ struct subject {
     const struct process *process;
     const struct claim *claim;
     const struct grant *grant;
+    const struct viewer *viewer;
     json_t *steps;
 };
 
@@ -34,7 +35,10 @@ static json_t *number(unsigned value)
 
 static const char *value_of(const struct subject *subject, const char *variable)
 {
-    return request_variable(subject->process->request, variable);
+    /* /proc shows a process's variables only to its own user. */
+    return viewer_sees(subject->viewer, subject->process->uid)
+               ? request_variable(&subject->process->request, variable)
+               : "(hidden)";
 }
 
 static void explain_territory(const struct subject *subject)
@@ -64,11 +68,11 @@ static void explain_territory(const struct subject *subject)
          "%u / %u / %u", sum->processors, at_least_one(sum->devices), machine->node->divisor);
 }
 
-static void explain_device(const struct subject *subject, const struct seat *seat)
+static void explain_device(const struct subject *subject, const struct member *member)
 {
     const struct facts *facts = &subject->process->facts;
     const char *list = facts->visibility.variable,
-               *chooser = facts->selected >= 0 ? facts->selected_by : facts->identity.rank_variable;
+               *chooser = facts->selected_by ? facts->selected_by : facts->identity.rank_variable;
     char among[512], by[128] = "";
     if (!subject->grant->arithmetic.devices)
         return;
@@ -76,8 +80,10 @@ static void explain_device(const struct subject *subject, const struct seat *sea
         snprintf(among, sizeof among, "%s=%s", list, value_of(subject, list));
     else
         snprintf(among, sizeof among, "the %u devices that it may open", facts->visibility.given.count);
-    if (seat->reserved)
-        snprintf(by, sizeof by, "reserved rank %d of ", seat->rank);
+    if (member->reserved)
+        snprintf(by, sizeof by, "reserved rank %d of ", member->rank);
+    else if (facts->picked)
+        snprintf(by, sizeof by, "the one that it has picked of ");
     else if (chooser)
         snprintf(by, sizeof by, "%s=%s in ", chooser, value_of(subject, chooser));
     int device = subject->claim->device;
@@ -132,7 +138,7 @@ static void explain_limits(const struct subject *subject)
     }
 }
 
-static void explain_count(const struct subject *subject, unsigned seat)
+static void explain_count(const struct subject *subject, unsigned member)
 {
     const struct identity *identity = &subject->process->facts.identity;
     const struct grant *grant = subject->grant;
@@ -143,7 +149,7 @@ static void explain_count(const struct subject *subject, unsigned seat)
     if (identity->launcher_default)
         step(subject, "ceiling", json_string("none"),
              "OMP_NUM_THREADS=1 is its launcher's default, not the user's");
-    const char *note = view_note(subject->ledger, seat);
+    const char *note = view_note(subject->ledger, member, subject->viewer);
     step(subject, "budget", number(grant->budget), "the least of the above, and at least 1");
     if (identity->pin)
         step(subject, "threads", number(grant->guaranteed), "pinned by --threads or " PIN_VARIABLE);
@@ -156,14 +162,19 @@ static void explain_count(const struct subject *subject, unsigned seat)
         step(subject, "note", json_string("-"), "%s", note);
 }
 
-json_t *explain_seat(const struct ledger *ledger, unsigned seat)
+json_t *explain_member(const struct ledger *ledger, unsigned member, const struct viewer *viewer)
 {
-    struct subject subject = {ledger, ledger->seats[seat].process, &ledger->claims[seat],
-                              &ledger->policy.grants[seat], json_array()};
+    const struct roster *roster = &ledger->roster;
+    struct subject subject = {ledger,
+                              roster->members[member].process,
+                              &roster->claims[member],
+                              &roster->policy.grants[member],
+                              viewer,
+                              json_array()};
     explain_territory(&subject);
-    explain_device(&subject, &ledger->seats[seat]);
+    explain_device(&subject, &roster->members[member]);
     explain_split(&subject);
     explain_limits(&subject);
-    explain_count(&subject, seat);
+    explain_count(&subject, member);
     return subject.steps;
 }

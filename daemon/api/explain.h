@@ -1,7 +1,7 @@
-/* The arithmetic behind a seat's budget, and the source of each number. */
+/* The arithmetic behind a member's budget, and the source of each number. */
 #pragma once
 
-#include "daemon/ledger/ledger.h"
+#include "daemon/api/views.h"
 
 /* A list of Steps. */
-json_t *explain_seat(const struct ledger *ledger, unsigned seat);
+json_t *explain_member(const struct ledger *ledger, unsigned member, const struct viewer *viewer);

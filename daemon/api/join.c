@@ -1,23 +1,34 @@
-/* The Join method. */
-#include <errno.h>
+/* Entering and leaving the ledger.
+ *
+ * Join serves five operations. Each has a function here, which either admits a newcomer or restates a process
+ * that is in the ledger, and all end in answer():
+ *
+ *   launch()       `allot run` or `allot env` starts a job
+ *   launch_late()  its helper does so afterwards, because no daemon answered or the daemon has lost the job
+ *   add_found()    the helper has found a rank
+ *   follow_exec()  the helper has seen the job's first process pick devices by exec
+ *   attach()       a program joins, or says something new about itself, through the library */
+#include <argz.h>
 #include <unistd.h>
 
 #include "common/rules/formula.h"
-#include "common/sys/text.h"
 #include "daemon/api/broker.h"
-#include "daemon/api/views.h"
+#include "daemon/api/parameters.h"
 #include "daemon/ledger/admission.h"
-#include "daemon/ledger/seats.h"
-#include "daemon/loop/publish.h"
+#include "daemon/ledger/members.h"
 #include "daemon/memory.h"
-#include "proto/request.h"
 
-struct applicant {
+struct join {
+    struct broker *broker;
+    struct call *call;
+    bool with_pages;
+    struct request request;
+
     pid_t pid;
     uid_t uid;
     int pidfd;
     struct process_stat stat;
-    json_t *request;
+    struct process *known; /* NULL for a newcomer */
 };
 
 static void fail_unavailable(struct call *call, int error)
@@ -25,239 +36,328 @@ static void fail_unavailable(struct call *call, int error)
     call_fail(call, "Unavailable", json_pack("{s:s}", "reason", strerror(-error)));
 }
 
-static bool identify(struct call *call, struct applicant *applicant)
+/* Finds out which process the call is about, and that it is the caller's to enter. */
+static bool identify(struct join *join)
 {
-    if (!call_subject(call, &applicant->pid))
+    struct call *call = join->call;
+    struct process_status status;
+    if (!call_subject(call, &join->pid))
         return false;
     /* The daemon's own pidfd, so that it shares no flags with the client's. It is opened first: whatever is
      * read by pid is about this process if the pidfd is still alive afterwards. */
-    applicant->pidfd = process_open(applicant->pid);
-    int error = applicant->pidfd < 0 ? applicant->pidfd : process_read_stat(applicant->pid, &applicant->stat);
-    if (!error && !call_owner_of(call, applicant->pid, &applicant->uid))
-        return false;
-    if (!error && (process_has_ended(applicant->pidfd) || (call->fd >= 0 && process_has_ended(call->fd))))
+    join->pidfd = process_open(join->pid);
+    int error = join->pidfd < 0 ? join->pidfd : process_read_stat(join->pid, &join->stat);
+    if (!error && !(error = process_read_status(join->pid, &status)))
+        join->uid = status.uid;
+    if (!error && (process_has_ended(join->pidfd) || (call->fd >= 0 && process_has_ended(call->fd))))
         error = -ESRCH;
+    join->known = error ? NULL : monitor_catch_up(&join->broker->monitor, join->pid);
     if (is_shortage(error))
         fail_unavailable(call, error);
     else if (error)
-        call_fail(call, "NoSuchProcess", json_pack("{s:i}", "pid", applicant->pid));
-    else if (call->peer.uid != 0 && call->peer.uid != applicant->uid)
-        call_fail(call, "org.varlink.service.PermissionDenied", NULL);
+        call_no_such_process(call, join->pid);
+    else if ((call->peer.uid != 0 && call->peer.uid != join->uid) ||
+             (join->known && join->known->uid != join->uid))
+        call_deny(call);
     else
         return true;
     return false;
 }
 
 /* At most: its job may have reserved them already. */
-static unsigned ranks_declared(const struct process *process)
+static unsigned ranks_declared(const struct facts *facts)
 {
-    const struct facts *facts = &process->facts;
     return smaller(at_least_one(facts->starts) * at_least_one(smaller(facts->identity.ranks, MAX_RANKS)),
                    MAX_RANKS);
 }
 
-static bool within_member_limit(struct broker *broker, struct call *call, const struct process *newcomer)
+/* Whether the user may have this many more members and bytes of requests. */
+static bool within_limits(const struct join *join, unsigned more_members, size_t more_bytes)
 {
-    uint64_t count = ranks_declared(newcomer);
+    struct ledger *ledger = &join->broker->ledger;
+    const struct user *user = users_get(&ledger->users, join->uid);
+    unsigned members = user->processes + more_members;
     const struct job *job;
-    if (count + broker->ledger.process_count + broker->ledger.seat_count <= broker->members_per_user)
+    TAILQ_FOREACH(job, &ledger->jobs, in_ledger)
+        members += job->uid == join->uid ? job->reserved : 0;
+    if (more_members && members > join->broker->members_per_user)
+        call_refuse(join->call, "members per user", join->broker->members_per_user);
+    else if (user->request_bytes + more_bytes > MAX_REQUEST_BYTES_PER_USER)
+        call_refuse(join->call, "request bytes per user", MAX_REQUEST_BYTES_PER_USER);
+    else
         return true;
-    TAILQ_FOREACH(job, &broker->ledger.jobs, in_ledger) {
-        const struct process *process;
-        if (job->uid != newcomer->uid)
-            continue;
-        count += job->reserved;
-        TAILQ_FOREACH(process, &job->processes, in_job)
-            count++;
-    }
-    if (count > broker->members_per_user)
-        call_refuse(call, "members per user", broker->members_per_user);
-    return count <= broker->members_per_user;
+    return false;
 }
 
-/* The count that an unmodified program already runs. 0 if it is about to be told, or nothing says. */
-static unsigned running_count(const struct process *process)
+/* The count to export. It must not be too large for any rank that the process may start. */
+static unsigned count_to_export(const struct ledger *ledger, const struct process *process, unsigned granted)
 {
-    const char *exported = request_variable(process->request, "OMP_NUM_THREADS");
-    if (process->facts.kind == KIND_FOUND && exported)
-        return smaller(strtoul(exported, NULL, 10), MAX_THREADS);
-    return json_integer_value(json_object_get(process->request, "running"));
-}
-
-/* Returns the process, or NULL once the call has been answered. */
-static struct process *admit(struct broker *broker, struct call *call, struct applicant *applicant)
-{
-    struct ledger *ledger = &broker->ledger;
-    struct process *ancestor = ledger_find_ancestor(ledger, applicant->stat.parent, applicant->uid);
-    struct process *process = process_new(ledger, applicant->pid, applicant->uid, applicant->request);
-    int error = 0;
-    if (process_is_guest(process, ancestor)) {
-        call_reply(call, json_pack("{s:i, s:i, s:i, s:b}", "threads", 1, "available", 1, "processors",
-                                   ledger->machine.node->processors, "guest", true));
-    } else if (within_member_limit(broker, call, process) &&
-               !(error = store_create(&ledger->store, &process->stored))) {
-        struct record *record = record_of(process);
-        process_read_affinity(ledger, process, ancestor);
-        if (!(error = store_write_request(&ledger->store, &process->stored, process->request))) {
-            record->started = applicant->stat.started;
-            record->uid = process->uid;
-            record->joined_at = clock_now();
-            record->attached = process->facts.kind == KIND_LIBRARY;
-            record->running = running_count(process);
-            process_enrol(ledger, process, ancestor);
-            record->pid = process->pid;
-            monitor_follow(&broker->monitor, process, applicant->pidfd);
-            applicant->pidfd = -1;
-            return process;
-        }
-        store_remove(&ledger->store, &process->stored);
-    }
-    if (error)
-        fail_unavailable(call, error);
-    process_free(process);
-    return NULL;
-}
-
-/* Returns false once the call has been answered. */
-static bool replace_request(struct broker *broker, struct call *call, struct process *process,
-                            json_t *request)
-{
-    struct ledger *ledger = &broker->ledger;
-    struct process *renewed = process_new(ledger, process->pid, process->uid, request);
-    bool declares_more = ranks_declared(renewed) > ranks_declared(process);
-    bool fits = !declares_more || within_member_limit(broker, call, renewed);
-    process_free(renewed);
-    if (!fits)
-        return false;
-    int error = store_write_request(&ledger->store, &process->stored, request);
-    if (error) {
-        fail_unavailable(call, error);
-        return false;
-    }
-    json_decref(process->request);
-    process->request = json_incref(request);
-    process_interpret(ledger, process);
-    return true;
-}
-
-/* A process that has joined through the library has said for itself what it sees. */
-static bool follow_exec(struct broker *broker, struct call *call, struct process *process, json_t *request)
-{
-    json_t *updated = must(json_deep_copy(process->request));
-    bool changed =
-        !record_of(process)->attached && visible_adopt(updated, json_object_get(request, "environment"));
-    bool accepted = !changed || replace_request(broker, call, process, updated);
-    if (changed && accepted)
-        process_reenrol(&broker->ledger, process, false);
-    json_decref(updated);
-    return accepted;
-}
-
-/* A process that is in the ledger asks again: it joins through the library, or execs another `allot run`. */
-static bool readmit(struct broker *broker, struct call *call, struct process *process, json_t *request)
-{
-    struct ledger *ledger = &broker->ledger;
-    const char *kind = json_string_value(json_object_get(request, "kind"));
-    bool launches = kind && strcmp(kind, "run") == 0;
-    bool late = json_object_get(request, "running") != NULL;
-    if (json_is_true(json_object_get(request, "execed")) && process->facts.kind != KIND_LIBRARY)
-        return follow_exec(broker, call, process, request);
-    /* A helper asks again whenever it has not heard from a daemon. That tells nothing new, unless the
-     * program's own library reached this daemon first. */
-    if ((kind && strcmp(kind, "found") == 0) || (late && process->facts.kind != KIND_LIBRARY))
-        return true;
-    request_carry_over(request, process);
-    if (!replace_request(broker, call, process, request))
-        return false;
-    struct record *record = record_of(process);
-    if (!late) {
-        record->attached = !launches;
-        record->last_report = (struct report){0};
-    }
-    if (launches)
-        record->running = running_count(process);
-    process_reenrol(ledger, process, launches);
-    return true;
-}
-
-/* What to export to a job: it must not be too large for any of its ranks. */
-static void count_for(const struct ledger *ledger, const struct process *process, unsigned *threads,
-                      unsigned *available)
-{
-    const struct job *job = process->job;
-    *threads = *available = MAX_THREADS;
-    for (unsigned seat = job->first_seat; seat < job->first_seat + job->seats; seat++) {
-        const struct grant *grant = &ledger->policy.grants[seat];
-        if (process->seat < 0 || (int)seat == process->seat) {
-            *threads = smaller(*threads, grant->guaranteed);
-            *available = smaller(*available, grant->available);
-        }
-    }
-    if (!job->seats)
-        *threads = *available = at_least_one(record_of(process)->running);
     const struct facts *facts = &process->facts;
-    bool unknown_ranks =
-        facts->script && !facts->starts && facts->identity.rank < 0 && record_of(process)->slot < 0;
-    if (unknown_ranks && !facts->visibility.seen.count && !facts->identity.pin &&
-        !record_of(process)->attached)
-        *threads = 0;
+    const struct terms *terms = &process->record.terms;
+    if (process->member < 0 || facts->identity.rank >= 0 || process->record.slot >= 0 ||
+        facts->identity.pin || process->record.attached || !(terms->script || terms->guessed))
+        return granted;
+    /* Its ranks are unknown. With devices, there may be one for each under every limit that it has. */
+    const struct claim *claim = &ledger->roster.claims[process->member];
+    unsigned ranks = facts->visibility.seen.count;
+    for (unsigned i = 0; ranks && i < claim->limit_count; i++)
+        granted = smaller(granted, at_least_one(claim->limits[i].threads / ranks));
+    return ranks || !terms->script ? granted : 0;
 }
 
-static bool answer(struct broker *broker, struct call *call, struct process *process, bool with_pages)
+/* A guest gets no FIFO, and only a provisional one gets the page. Returns whether the client has the reply.
+ */
+static bool send_reply(const struct join *join, struct process *process, unsigned threads, unsigned available,
+                       unsigned fd_count, bool guest)
 {
-    struct ledger *ledger = &broker->ledger;
-    unsigned threads, available;
-    int error = with_pages ? store_open_for_client(&ledger->store, &process->stored) : 0;
+    struct ledger *ledger = &join->broker->ledger;
+    char id[JOB_ID_SIZE];
+    fd_count = join->with_pages ? fd_count : 0;
+    int error = fd_count ? store_open_for_client(&ledger->store, &process->stored) : 0;
+    if (error)
+        fail_unavailable(join->call, error);
+    bool sent =
+        !error && call_reply_with_fds(join->call,
+                                      json_pack("{s:i, s:i, s:i, s:s, s:o*}", "threads", threads, "available",
+                                                available, "processors", ledger->machine.node->processors,
+                                                "job_id", job_id_format(process->job->id, id), "guest",
+                                                guest ? json_true() : NULL),
+                                      process->stored.for_client, fd_count);
+    stored_finish_join(&process->stored);
+    return sent;
+}
+
+static bool answer(const struct join *join, struct process *process)
+{
+    struct ledger *ledger = &join->broker->ledger;
+    publish_counts(&join->broker->monitor.publisher, process);
+    struct grant grant =
+        process->member >= 0 ? *grant_of(ledger, process) : job_smallest_grant(ledger, process->job);
+    unsigned threads = count_to_export(ledger, process, grant.guaranteed);
+    /* A program that does not follow its grant keeps the count that it is given now. */
+    if (!process->record.attached && !process->record.running && threads) {
+        process->record.running = threads;
+        ledger_changed(ledger, CHANGE_MEMBERS);
+    }
+    process_save(process);
+    return send_reply(join, process, threads, grant.available, 2, false);
+}
+
+/* Enters a newcomer that already runs `running` threads, or is about to be told if that is 0. */
+static void admit(struct join *join, unsigned running)
+{
+    struct ledger *ledger = &join->broker->ledger;
+    struct process *process = process_new(ledger, join->pid, join->uid, &join->stat, &join->request);
+    struct process *parent = ledger_find_parent(ledger, process);
+    if (process_is_guest(process, parent)) {
+        unsigned threads = process->request.provisional ? at_least_one(parent->activity.threads) : 1;
+        send_reply(join, parent, threads, threads, process->request.provisional, true);
+    } else if (within_limits(join, ranks_declared(&process->facts), request_bytes(&process->request))) {
+        process_inherit(ledger, process, parent);
+        process->record.job = process_choose_job(ledger, process, parent);
+        process->record.running = running;
+        int error = monitor_admit(&join->broker->monitor, process, join->pidfd);
+        if (!error) {
+            join->pidfd = -1;
+            /* A client that has given up waiting runs on a count of its own, and will ask again. */
+            if (!answer(join, process))
+                monitor_remove(&join->broker->monitor, process);
+            return;
+        }
+        fail_unavailable(join->call, error);
+    }
+    process_free(process);
+}
+
+/* Gives a process that is in the ledger the call's request, and `terms`. If it cannot, it answers the call
+ * and changes nothing. */
+static bool restate(struct join *join, struct terms terms, bool attached)
+{
+    struct ledger *ledger = &join->broker->ledger;
+    struct process *process = join->known;
+    struct process restated = {.request = join->request, .record = process->record};
+    /* Its mask may be allot's by now, so what confined it at first stands. */
+    terms.affinity = process->record.terms.affinity;
+    restated.record.terms = terms;
+    restated.record.attached = attached;
+    process_interpret(ledger, &restated);
+    size_t bytes_before = request_bytes(&process->request), bytes = request_bytes(&join->request);
+    if (!within_limits(join, excess(ranks_declared(&restated.facts), ranks_declared(&process->facts)),
+                       excess(bytes, bytes_before)))
+        return false;
+    int error = store_write_request(&ledger->store, &process->stored, &restated.record, &restated.request);
     if (error) {
-        fail_unavailable(call, error);
+        fail_unavailable(join->call, error);
         return false;
     }
-    seats_grant(ledger);
-    count_for(ledger, process, &threads, &available);
-    publish_counts(ledger, process);
-    struct record *record = record_of(process);
-    if (!record->attached && !record->running && threads) {
-        record->running = threads;
-        ledger_mark_stale(ledger, process->job);
-    }
-    char *text;
-    if (asprintf(&text, "{\"parameters\":{\"threads\":%u,\"available\":%u,\"processors\":%u}}", threads,
-                 available, ledger->machine.node->processors) < 0)
-        abort();
-    return call_send(call, text, process->stored.for_client, with_pages ? 2 : 0);
+    process->user->request_bytes += bytes - bytes_before;
+    join->request = process->request; /* to be cleared with the call */
+    process->request = restated.request;
+    process->record = restated.record;
+    process_interpret(ledger, process);
+    process->published.budget = 0; /* so that watchers hear of it, whatever its grant does */
+    ledger_changed(ledger, CHANGE_MEMBERS);
+    return true;
 }
 
-static void join(struct broker *broker, struct call *call, struct applicant *applicant, bool with_pages)
+/* A job that has ranks at work keeps them, and so its first process stays in it. */
+static void move_to_launched_job(struct ledger *ledger, struct process *process)
 {
-    if (machine_follow_hotplug(&broker->ledger.machine))
-        monitor_node_changed(&broker->monitor);
-    struct process *known = monitor_catch_up(&broker->monitor, applicant->pid), *process = known;
-    bool was_attached = known && record_of(known)->attached;
-    if (known && known->uid != applicant->uid) {
-        call_fail(call, "org.varlink.service.PermissionDenied", NULL);
+    struct record *record = &process->record;
+    uint64_t job =
+        process->has_descendants ? record->job : process_choose_job(ledger, process, process->parent);
+    if (job != record->job) {
+        record->slot = -1;
+        memset(record->claimed, 0, sizeof record->claimed);
+    }
+    record->job = job;
+    ledger_extract(ledger, process);
+    ledger_insert(ledger, process);
+}
+
+/* The process is known if it has been through Slurm's prolog or `allot env`, or execs another `allot run`. */
+static void launch(struct join *join)
+{
+    struct process *process = join->known;
+    if (!process) {
+        admit(join, 0);
+    } else if (restate(join, terms_of(&join->request), false)) {
+        process->record.running = 0;
+        process->activity.last_report = (struct report){0};
+        move_to_launched_job(&join->broker->ledger, process);
+        answer(join, process);
+    }
+}
+
+/* It tells nothing new about a known process, unless the program's own library reached this daemon first. */
+static void launch_late(struct join *join)
+{
+    struct process *process = join->known;
+    if (!process) {
+        admit(join, join->request.running);
         return;
     }
-    if (known ? !readmit(broker, call, known, applicant->request)
-              : !(process = admit(broker, call, applicant)))
+    struct terms terms = terms_of(&join->request);
+    if (process->record.terms.kind == REQUEST_LIBRARY) {
+        terms.affinity = process->record.terms.affinity;
+        process->record.terms = terms;
+        process->record.running = join->request.running;
+        process_interpret(&join->broker->ledger, process);
+        ledger_extract(&join->broker->ledger, process);
+        ledger_insert(&join->broker->ledger, process);
+    }
+    answer(join, process);
+}
+
+static void add_found(struct join *join)
+{
+    const char *exported = request_variable(&join->request, "OMP_NUM_THREADS");
+    if (join->known)
+        answer(join, join->known);
+    else
+        admit(join, exported ? smaller(strtoul(exported, NULL, 10), MAX_THREADS) : 0);
+}
+
+static void follow_exec(struct join *join)
+{
+    struct process *process = join->known;
+    struct strings variables = {0};
+    argz_append(&variables.text, &variables.length, process->request.environment.text,
+                process->request.environment.length);
+    /* A process that has joined through the library has said for itself what it sees. */
+    bool changed = !process->record.attached && visible_adopt(&variables, &join->request.environment);
+    free(join->request.environment.text);
+    join->request.environment = variables;
+    if (!changed || restate(join, process->record.terms, false))
+        answer(join, process);
+}
+
+static void attach(struct join *join)
+{
+    struct process *process = join->known;
+    if (!process) {
+        admit(join, 0);
         return;
-    bool delivered = answer(broker, call, process, with_pages);
-    stored_finish_join(&process->stored);
-    /* A client that gave up waiting runs on a count of its own, and will ask again. */
-    if (!delivered && !known)
-        monitor_remove(&broker->monitor, process);
-    else if (!delivered && !was_attached && record_of(process)->attached)
-        monitor_detach(&broker->monitor, process);
+    }
+    /* A program that states its count has joined before and goes on, so its last report stands. */
+    bool goes_on = process->record.attached && join->request.running >= 0,
+         was_attached = process->record.attached;
+    struct terms terms = process->record.terms;
+    terms.threads = join->request.threads ? (unsigned)join->request.threads : terms.threads;
+    if (!restate(join, terms, true))
+        return;
+    if (!goes_on)
+        process->activity.last_report = (struct report){0};
+    if (!answer(join, process) && !was_attached)
+        monitor_detach(&join->broker->monitor, process);
+}
+
+static void choose_operation(struct join *join)
+{
+    const struct request *request = &join->request;
+    if (request->execed && join->known)
+        follow_exec(join);
+    else if (request->kind == REQUEST_LIBRARY)
+        attach(join);
+    else if (request->kind == REQUEST_FOUND)
+        add_found(join);
+    else if (request->running >= 0)
+        launch_late(join);
+    else
+        launch(join);
+}
+
+static void serve(struct broker *broker, struct call *call, bool with_pages,
+                  void (*operation)(struct join *join))
+{
+    /* A backlog holds calls whose clients gave up long ago. Serving those would keep it from ever draining.
+     */
+    if (call_is_abandoned(call))
+        return;
+    struct join join = {broker, call, with_pages, EMPTY_REQUEST, .pidfd = -1};
+    monitor_follow_hotplug(&broker->monitor);
+    if (with_pages && !call_may_pass_fds(call)) {
+        call_refuse(call, "unread replies with descriptors per connection", 1);
+    } else if (call_request(call, &join.request) && identify(&join)) {
+        ledger_update(&broker->ledger);
+        operation(&join);
+    }
+    request_clear(&join.request);
+    if (join.pidfd >= 0)
+        close(join.pidfd);
 }
 
 void method_join(struct broker *broker, struct call *call)
 {
-    struct applicant applicant = {.pidfd = -1};
-    bool with_pages = json_is_true(json_object_get(call->parameters, "pages"));
-    if (with_pages && !call_may_pass_fds(call))
-        call_refuse(call, "unread replies with descriptors per connection", 1);
-    else if (call_request(call, &applicant.request) && identify(call, &applicant))
-        join(broker, call, &applicant, with_pages);
-    json_decref(applicant.request);
-    if (applicant.pidfd >= 0)
-        close(applicant.pidfd);
+    serve(broker, call, json_is_true(call_parameter(call, "pages")), choose_operation);
+}
+
+static void answer_if_known(struct join *join)
+{
+    if (join->known)
+        answer(join, join->known);
+    else
+        call_no_such_process(join->call, join->pid);
+}
+
+void method_get_pages(struct broker *broker, struct call *call)
+{
+    serve(broker, call, true, answer_if_known);
+}
+
+void method_leave(struct broker *broker, struct call *call)
+{
+    json_int_t pid = call->peer.pid;
+    if (!call_number(call, "pid", 1, INT_MAX, &pid))
+        return;
+    struct process *process = monitor_catch_up(&broker->monitor, (pid_t)pid);
+    if (!process) {
+        call_no_such_process(call, (pid_t)pid);
+    } else if (call->peer.uid != 0 && call->peer.uid != process->uid) {
+        call_deny(call);
+    } else {
+        monitor_remove(&broker->monitor, process);
+        publish_all(&broker->monitor.publisher);
+        call_reply(call, NULL);
+    }
 }

@@ -1,191 +1,148 @@
-/* Dispatch, and every method but Join. */
+/* Dispatch, and the methods that inspect and cap the ledger. */
 #include <unistd.h>
 
-#include "common/sys/file.h"
 #include "common/sys/text.h"
 #include "daemon/api/broker.h"
 #include "daemon/api/explain.h"
-#include "daemon/api/views.h"
+#include "daemon/api/parameters.h"
 #include "daemon/ledger/admission.h"
 #include "daemon/ledger/caps.h"
-#include "daemon/ledger/seats.h"
+#include "daemon/ledger/members.h"
 #include "daemon/log.h"
-#include "daemon/loop/publish.h"
-#include "daemon/memory.h"
 #include "interfaces.h"
-
-#define SERVICE_INTERFACE "org.varlink.service"
-
-void call_reject(struct call *call, const char *parameter)
-{
-    call_fail(call, SERVICE_INTERFACE ".InvalidParameter", json_pack("{s:s}", "parameter", parameter));
-}
-
-static json_t *parameter(const struct call *call, const char *name)
-{
-    json_t *value = json_object_get(call->parameters, name);
-    return json_is_null(value) ? NULL : value;
-}
-
-bool call_number(struct call *call, const char *name, json_int_t minimum, json_int_t maximum,
-                 json_int_t *value)
-{
-    const json_t *given = parameter(call, name);
-    bool valid = !given || (json_is_integer(given) && json_integer_value(given) >= minimum &&
-                            json_integer_value(given) <= maximum);
-    if (!valid)
-        call_reject(call, name);
-    else if (given)
-        *value = json_integer_value(given);
-    return valid;
-}
-
-bool call_request(struct call *call, json_t **request)
-{
-    json_t *given = parameter(call, "request");
-    const char *fault = given ? request_fault(given) : NULL;
-    if (fault)
-        call_reject(call, fault);
-    else
-        *request = given ? json_incref(given) : json_object();
-    return !fault;
-}
-
-/* A pidfd names its process across PID namespaces. 0 if it is none, or the process cannot be seen. */
-static pid_t pid_behind(int pidfd)
-{
-    char text[512];
-    file_read(text, sizeof text, "/proc/self/fdinfo/%d", pidfd);
-    const char *field = strstr(text, "\nPid:");
-    long pid = field ? strtol(field + strlen("\nPid:"), NULL, 10) : 0;
-    return pid > 0 ? (pid_t)pid : 0;
-}
-
-bool call_subject(struct call *call, pid_t *subject)
-{
-    json_int_t pid = call->peer.pid;
-    if (!call_number(call, "pid", 1, INT_MAX, &pid))
-        return false;
-    *subject = call->fd >= 0 ? pid_behind(call->fd) : (pid_t)pid;
-    return true;
-}
-
-/* The effective user, which is also what the kernel reports for a connection. */
-bool call_owner_of(struct call *call, pid_t pid, uid_t *owner)
-{
-    char text[1024], *field;
-    file_read(text, sizeof text, "/proc/%d/status", pid);
-    if (!(field = strstr(text, "\nUid:"))) {
-        call_fail(call, "NoSuchProcess", json_pack("{s:i}", "pid", pid));
-        return false;
-    }
-    strtoul(field + strlen("\nUid:"), &field, 10);
-    *owner = strtoul(field, NULL, 10);
-    return true;
-}
-
-static void method_leave(struct broker *broker, struct call *call)
-{
-    json_int_t pid = call->peer.pid;
-    if (!call_number(call, "pid", 1, INT_MAX, &pid))
-        return;
-    struct process *process = monitor_catch_up(&broker->monitor, (pid_t)pid);
-    if (!process) {
-        call_fail(call, "NoSuchProcess", json_pack("{s:I}", "pid", pid));
-    } else if (call->peer.uid != 0 && call->peer.uid != process->uid) {
-        call_fail(call, SERVICE_INTERFACE ".PermissionDenied", NULL);
-    } else {
-        monitor_remove(&broker->monitor, process);
-        publish_all(&broker->ledger);
-        call_reply(call, NULL);
-    }
-}
 
 static void catch_up(struct broker *broker)
 {
-    if (machine_follow_hotplug(&broker->ledger.machine))
-        monitor_node_changed(&broker->monitor);
-    publish_all(&broker->ledger);
+    monitor_follow_hotplug(&broker->monitor);
+    publish_all(&broker->monitor.publisher);
 }
 
 static void method_status(struct broker *broker, struct call *call)
 {
-    char *text;
-    size_t length;
-    FILE *out = must(open_memstream(&text, &length));
+    const struct ledger *ledger = &broker->ledger;
+    struct viewer viewer = viewer_of(call->peer.uid);
+    if (call_is_abandoned(call))
+        return;
     catch_up(broker);
-    fputs("{\"parameters\":", out);
-    view_status(out, &broker->ledger, broker->socket_path, json_is_true(parameter(call, "cores")));
-    fputs("}", out);
-    if (fclose(out) != 0)
-        abort();
-    call_send(call, text, NULL, 0);
+    call_reply_with_list(
+        call, view_status(ledger, broker->socket_path, json_is_true(call_parameter(call, "cores")), &viewer),
+        (struct long_list){"members", view_members(ledger, &viewer), ledger->roster.count,
+                           sizeof(struct member_view), view_encode_member});
 }
 
-/* A process's own seat, else the first of its job's or of a job that it started. -1 if there is none. */
-static int seat_for(const struct ledger *ledger, const struct process *process)
+static json_t *member_json(const struct ledger *ledger, const struct process *process, int member,
+                           const struct viewer *viewer)
 {
-    if (process->seat >= 0)
-        return process->seat;
-    if (process->job->seats)
-        return (int)process->job->first_seat;
-    FOREACH_PROCESS(other, ledger)
-        if (other->parent == process)
-            return seat_for(ledger, other);
+    struct member_view view;
+    view_member(&view, ledger, process, member, viewer);
+    return view_encode_member(&view);
+}
+
+/* The process itself, else the first member of its job or of a job that it started. -1 if there is none. */
+static int member_for(const struct ledger *ledger, const struct process *process)
+{
+    for (unsigned depth = 0; process && depth < MAX_ANCESTORS; depth++) {
+        if (process->member >= 0 || process->job->members)
+            return process->member >= 0 ? process->member : (int)process->job->first_member;
+        const struct process *child = ledger_first(ledger);
+        while (child && child->parent != process)
+            child = ledger_next(child);
+        process = child;
+    }
     return -1;
+}
+
+static void explain(struct ledger *ledger, struct call *call, pid_t pid, struct request *request)
+{
+    struct viewer viewer = viewer_of(call->peer.uid);
+    struct process_status status;
+    struct process_stat stat;
+    if (process_read_status(pid, &status) < 0 || process_read_stat(pid, &stat) < 0 ||
+        (viewer.proc_hides && !viewer_sees(&viewer, status.uid))) {
+        call_no_such_process(call, pid);
+        return;
+    }
+    struct process *outsider = process_new(ledger, pid, status.uid, &stat, request),
+                   *known = ledger_find(ledger, pid);
+    known = known ? known : ledger_find_parent(ledger, outsider);
+    if (!known)
+        trial_begin(ledger, outsider);
+    int member = member_for(ledger, known ? known : outsider);
+    if (member < 0)
+        call_no_such_process(call, pid);
+    else
+        call_reply(call,
+                   json_pack("{s:b, s:o, s:o}", "joined", known != NULL, "member",
+                             member_json(ledger, ledger->roster.members[member].process, member, &viewer),
+                             "steps", explain_member(ledger, member, &viewer)));
+    if (known)
+        process_free(outsider);
+    else
+        trial_end(ledger, outsider);
 }
 
 static void method_explain(struct broker *broker, struct call *call)
 {
-    struct ledger *ledger = &broker->ledger;
     pid_t pid;
-    json_t *request = NULL;
-    uid_t owner;
-    if (!call_subject(call, &pid) || !call_owner_of(call, pid, &owner) || !call_request(call, &request))
-        return;
+    struct request request = EMPTY_REQUEST;
     catch_up(broker);
-    struct process *known = ledger_find(ledger, pid);
-    known = known ? known : ledger_find_ancestor(ledger, pid, owner);
-    struct process *process = known ? known : trial_begin(ledger, pid, owner, request);
-    int seat = seat_for(ledger, process);
-    char *member = seat < 0 ? NULL : view_member(ledger, ledger->seats[seat].process, seat);
-    json_t *reply = member ? json_pack("{s:b, s:o, s:o}", "joined", known != NULL, "member",
-                                       json_loads(member, 0, NULL), "steps", explain_seat(ledger, seat))
-                           : NULL;
-    free(member);
-    if (!known)
-        trial_end(ledger, process);
-    if (reply)
-        call_reply(call, reply);
-    else
-        call_fail(call, "NoSuchProcess", json_pack("{s:i}", "pid", pid));
-    json_decref(request);
+    if (call_subject(call, &pid) && call_request(call, &request))
+        explain(&broker->ledger, call, pid, &request);
+    request_clear(&request);
 }
 
-/* Takes over `member`, which may be NULL. */
-static char *event_text(const char *event, char *member)
+static void method_list_job(struct broker *broker, struct call *call)
 {
-    char *text;
-    if (asprintf(&text, "{\"continues\":true,\"parameters\":{\"event\":\"%s\"%s%s}}", event,
-                 member ? ",\"member\":" : "", member ? member : "") < 0)
-        abort();
-    free(member);
-    return text;
+    uint64_t id = 0;
+    char text[JOB_ID_SIZE];
+    if (!call_job_id(call, &id))
+        return;
+    struct process_status caller, status;
+    const struct job *job = ledger_find_job(&broker->ledger, id, call->peer.uid ? call->peer.uid : ANY_USER);
+    if (!job || process_read_status(call->peer.pid, &caller) < 0) {
+        call_fail(call, "NoSuchJob", json_pack("{s:s}", "job", job_id_format(id, text)));
+        return;
+    }
+    json_t *pids = json_array();
+    const struct process *process;
+    TAILQ_FOREACH(process, &job->processes, in_job) {
+        if (caller.namespaces == 1)
+            json_array_append_new(pids, json_integer(process->pid));
+        else if (process_read_status(process->pid, &status) == 0 && status.namespaces >= caller.namespaces)
+            json_array_append_new(pids, json_integer(status.pids[caller.namespaces - 1]));
+    }
+    call_reply(call, json_pack("{s:o}", "pids", pids));
+}
+
+struct event {
+    const struct broker *broker;
+    const char *name;
+    const struct process *process;
+};
+
+static json_t *compose_event(void *context, uid_t uid)
+{
+    const struct event *event = context;
+    struct viewer viewer = {uid, uid == 0 || uid == geteuid(), event->broker->proc_hides};
+    return json_pack("{s:s, s:o}", "event", event->name, "member",
+                     member_json(&event->broker->ledger, event->process, event->process->member, &viewer));
 }
 
 static void method_watch(struct broker *broker, struct call *call)
 {
+    uint64_t job = 0;
     if (!call->more) {
         call_fail(call, SERVICE_INTERFACE ".ExpectedMore", NULL);
-        return;
+    } else if (call_job_id(call, &job)) {
+        catch_up(broker);
+        broker->proc_hides = proc_hides_processes();
+        FOREACH_PROCESS(process, &broker->ledger)
+            if (process->member >= 0 && (!job || process->job->id == job))
+                call_reply_continues(
+                    call, compose_event(&(struct event){broker, "present", process}, call->peer.uid));
+        call_reply_continues(call, json_pack("{s:s}", "event", "ready"));
+        call_subscribe(call, job);
     }
-    catch_up(broker);
-    FOREACH_PROCESS(process, &broker->ledger)
-        if (process->seat >= 0)
-            call_send(call, event_text("present", view_member(&broker->ledger, process, process->seat)), NULL,
-                      0);
-    call_send(call, event_text("ready", NULL), NULL, 0);
-    call_subscribe(call);
 }
 
 void broker_on_event(void *context, enum member_event event, struct process *process)
@@ -194,14 +151,14 @@ void broker_on_event(void *context, enum member_event event, struct process *pro
         [MEMBER_JOINED] = "joined", [MEMBER_CHANGED] = "changed", [MEMBER_LEFT] = "left"};
     struct broker *broker = context;
     if (event != MEMBER_CHANGED)
-        log_member(names[event], process->pid, process->uid, process->job->name, process->budget);
-    if (!broker->server.subscribers)
+        log_member(names[event], process->pid, process->uid, process->job->name, process->published.budget);
+    if (LIST_EMPTY(&broker->server.subscribers))
         return;
-    /* Only a departure can find the seats stale: an earlier one in this turn of the loop has left them so. */
-    seats_grant(&broker->ledger);
-    char *text = event_text(names[event], view_member(&broker->ledger, process, process->seat));
-    server_broadcast(&broker->server, text);
-    free(text);
+    /* Only a departure can find the roster out of date: an earlier one in this turn of the loop has left it
+     * so. */
+    ledger_update(&broker->ledger);
+    server_broadcast(&broker->server, process->job->id, compose_event,
+                     &(struct event){broker, names[event], process});
 }
 
 /* By id, else by name, else by the pid of one of its processes. */
@@ -211,7 +168,7 @@ static struct job *find_job(const struct ledger *ledger, struct call *call, cons
     struct job *job, *found = NULL;
     json_t *ids = json_array();
     TAILQ_FOREACH(job, &ledger->jobs, in_ledger) {
-        if (strcmp(view_job_id(id, job->id), wanted) == 0 || strcmp(job->name, wanted) == 0) {
+        if (strcmp(job_id_format(job->id, id), wanted) == 0 || strcmp(job->name, wanted) == 0) {
             found = job;
             json_array_append_new(ids, json_string(id));
         }
@@ -231,10 +188,10 @@ static struct job *find_job(const struct ledger *ledger, struct call *call, cons
 static void method_set_cap(struct broker *broker, struct call *call)
 {
     json_int_t uid = -1, threads = 0;
-    const char *wanted = json_string_value(parameter(call, "job"));
+    const char *wanted = json_string_value(call_parameter(call, "job"));
     const struct job *job = NULL;
     if (call->peer.uid != 0 && call->peer.uid != geteuid()) {
-        call_fail(call, SERVICE_INTERFACE ".PermissionDenied", NULL);
+        call_deny(call);
         return;
     }
     if (!call_number(call, "uid", 0, UINT32_MAX - 1, &uid) ||
@@ -247,7 +204,7 @@ static void method_set_cap(struct broker *broker, struct call *call)
     if (wanted && !(job = find_job(&broker->ledger, call, wanted)))
         return;
     int error = caps_set(&broker->ledger, (struct cap){job ? job->id : 0, job ? job->uid : uid, threads});
-    publish_all(&broker->ledger);
+    publish_all(&broker->monitor.publisher);
     if (error)
         call_fail(call, "Unavailable",
                   json_pack("{s:s+}", "reason", "the cap holds but could not be saved: ", strerror(-error)));
@@ -275,7 +232,7 @@ static const char *description_of(const char *interface, size_t length)
 static void method_get_description(struct broker *broker, struct call *call)
 {
     (void)broker;
-    const char *interface = json_string_value(parameter(call, "interface"));
+    const char *interface = json_string_value(call_parameter(call, "interface"));
     const char *description = interface ? description_of(interface, strlen(interface)) : NULL;
     if (description)
         call_reply(call, json_pack("{s:s}", "description", description));
@@ -292,6 +249,8 @@ void broker_serve(void *context, struct call *call)
         void (*serve)(struct broker *broker, struct call *call);
     } methods[] = {
         {BROKER_INTERFACE ".Join", method_join},
+        {BROKER_INTERFACE ".GetPages", method_get_pages},
+        {BROKER_INTERFACE ".ListJob", method_list_job},
         {BROKER_INTERFACE ".Leave", method_leave},
         {BROKER_INTERFACE ".Status", method_status},
         {BROKER_INTERFACE ".Explain", method_explain},
@@ -303,6 +262,8 @@ void broker_serve(void *context, struct call *call)
     for (size_t i = 0; i < sizeof methods / sizeof *methods; i++) {
         if (strcmp(call->method, methods[i].name) == 0) {
             methods[i].serve(context, call);
+            /* The client has its reply. What its call changed for others is still charged to its user. */
+            publish_all(&((struct broker *)context)->monitor.publisher);
             return;
         }
     }

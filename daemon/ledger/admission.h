@@ -1,35 +1,31 @@
-/* Turns a request into a place in the ledger: what it means, whose job it is, and which rank. */
+/* Turns a request into a process of the ledger: what it means on this node, and whose job it is. */
 #pragma once
 
 #include "daemon/ledger/ledger.h"
 
-/* NULL if `request` is a well-formed Request, else the name of the field at fault. */
-const char *request_fault(const json_t *request);
+/* A process that is not in the ledger yet and has no files. It takes over `request`. With a pid of 0 it is an
+ * imaginary one, which nothing confines. */
+struct process *process_new(struct ledger *ledger, pid_t pid, uid_t uid, const struct process_stat *stat,
+                            struct request *request);
 
-/* A process that is not in the ledger yet and has no record. It keeps a reference to `request`. */
-struct process *process_new(struct ledger *ledger, pid_t pid, uid_t uid, json_t *request);
+/* The terms that a request states. */
+struct terms terms_of(const struct request *request);
 
-/* Reads its request against the node, and its cgroups, again. Returns whether its confinement has changed. */
+/* Derives its facts from its request and terms again. */
 void process_interpret(struct ledger *ledger, struct process *process);
+
+/* Reads its cgroups again, and returns whether its confinement has changed. */
 bool process_follow_limits(struct ledger *ledger, struct process *process);
 
-/* Reads a newcomer's confinement. Its affinity is dropped from the request unless it is the user's own doing.
- * `ancestor` may be NULL. */
-void process_read_affinity(struct ledger *ledger, struct process *process, const struct process *ancestor);
+/* Completes a newcomer's terms with what it inherits from `parent`, which may be NULL. */
+void process_inherit(struct ledger *ledger, struct process *process, const struct process *parent);
 
 /* Whether a newcomer is part of a member that is already running its threads. */
-bool process_is_guest(const struct process *process, const struct process *ancestor);
+bool process_is_guest(const struct process *process, const struct process *parent);
 
-/* Chooses a job and a slot, notes them in the record, and enters the process in the ledger. */
-void process_enrol(struct ledger *ledger, struct process *process, struct process *ancestor);
+uint64_t process_choose_job(const struct ledger *ledger, const struct process *process,
+                            const struct process *parent);
 
-/* The same for a process that is in the ledger and has a new request. Only a new launch can change its job.
- */
-void process_reenrol(struct ledger *ledger, struct process *process, bool launches);
-
-/* The request for a process that is in the ledger and asks again, made from the old and the new. */
-void request_carry_over(json_t *request, const struct process *process);
-
-/* Enters a process without files, to see what it would get, and takes it out again. */
-struct process *trial_begin(struct ledger *ledger, pid_t pid, uid_t uid, json_t *request);
+/* Enters a process without files, to see what it would get, and takes it out and frees it. */
+void trial_begin(struct ledger *ledger, struct process *process);
 void trial_end(struct ledger *ledger, struct process *process);

@@ -13,12 +13,11 @@ static void put(struct ledger *ledger, struct cap cap)
     if (i == ledger->cap_count)
         ledger->cap_count++;
     ledger->caps[i] = cap.threads ? cap : ledger->caps[--ledger->cap_count];
-    ledger_mark_stale(ledger, NULL);
+    ledger_changed(ledger, CHANGE_MEMBERS);
 }
 
-int caps_set(struct ledger *ledger, struct cap cap)
+int caps_save(struct ledger *ledger)
 {
-    put(ledger, cap);
     json_t *list = json_array();
     for (const struct cap *each = ledger->caps; each < ledger->caps + ledger->cap_count; each++)
         json_array_append_new(list, json_pack("{s:I, s:I, s:i}", "job", (json_int_t)each->job, "uid",
@@ -26,6 +25,12 @@ int caps_set(struct ledger *ledger, struct cap cap)
     int error = store_write_json(&ledger->store, FILE_NAME, list);
     json_decref(list);
     return error;
+}
+
+int caps_set(struct ledger *ledger, struct cap cap)
+{
+    put(ledger, cap);
+    return caps_save(ledger);
 }
 
 void caps_forget_ended_jobs(struct ledger *ledger)

@@ -3,8 +3,9 @@
 
 #include "daemon/ledger/ledger.h"
 
-/* A cap of 0 threads lifts it. Returns 0 or -errno. */
+/* These return 0 or -errno. A cap of 0 threads lifts it. */
 int caps_set(struct ledger *ledger, struct cap cap);
+int caps_save(struct ledger *ledger);
 
 void caps_forget_ended_jobs(struct ledger *ledger);
 void caps_restore(struct ledger *ledger);

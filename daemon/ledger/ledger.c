@@ -1,35 +1,17 @@
 #include "daemon/ledger/ledger.h"
 
-#include "common/rules/formula.h"
-#include "common/sys/text.h"
 #include "daemon/memory.h"
-
-enum { MAX_ANCESTORS = 64 };
 
 void ledger_init(struct ledger *ledger)
 {
     TAILQ_INIT(&ledger->jobs);
-    ledger->stale = true;
-}
-
-void ledger_mark_stale(struct ledger *ledger, const struct job *job)
-{
-    ledger->stale = true;
-    ledger->sound_seats = job ? smaller(ledger->sound_seats, job->first_seat) : 0;
-}
-
-/* Whether a launcher has a seat depends on its children, in whichever job they are. */
-static void mark_family_stale(struct ledger *ledger, const struct process *process)
-{
-    ledger_mark_stale(ledger, process->job);
-    if (process->parent)
-        ledger_mark_stale(ledger, process->parent->job);
+    ledger_changed(ledger, CHANGE_MEMBERS);
 }
 
 struct process *ledger_find(const struct ledger *ledger, pid_t pid)
 {
     struct process *process;
-    LIST_FOREACH(process, &ledger->processes_by_pid[(unsigned)pid % PID_BUCKETS], in_bucket)
+    LIST_FOREACH(process, &ledger->processes_by_pid[(unsigned)pid % BUCKETS], in_bucket)
         if (process->pid == pid)
             break;
     return process;
@@ -38,8 +20,8 @@ struct process *ledger_find(const struct ledger *ledger, pid_t pid)
 struct job *ledger_find_job(const struct ledger *ledger, uint64_t id, uid_t uid)
 {
     struct job *job;
-    LIST_FOREACH(job, &ledger->jobs_by_id[id % PID_BUCKETS], in_bucket)
-        if (job->id == id && job->uid == uid)
+    LIST_FOREACH(job, &ledger->jobs_by_id[id % BUCKETS], in_bucket)
+        if (job->id == id && (job->uid == uid || uid == ANY_USER))
             break;
     return job;
 }
@@ -60,129 +42,86 @@ struct process *ledger_next(const struct process *process)
                                        : first_of(TAILQ_NEXT(process->job, in_ledger));
 }
 
-struct process *ledger_find_ancestor(const struct ledger *ledger, pid_t pid, uid_t uid)
+struct process *ledger_find_parent(const struct ledger *ledger, const struct process *process)
 {
-    struct process_stat stat;
-    for (int depth = 0; ledger->process_count && pid > 0 && depth < MAX_ANCESTORS;
-         depth++, pid = stat.parent) {
-        if (process_read_stat(pid, &stat) < 0 || stat.started < ledger->earliest_start)
-            break;
-        struct process *process = ledger_find(ledger, pid);
-        if (process && process->uid == uid && record_of(process)->started == stat.started)
-            return process;
+    for (unsigned i = 0; i < process->ancestor_count; i++) {
+        struct process *found = ledger_find(ledger, process->ancestors[i]);
+        /* One that started later has only been given an ancestor's pid. */
+        if (found && found != process && found->uid == process->uid &&
+            found->record.started <= process->record.started)
+            return found;
     }
     return NULL;
 }
 
-/* The name that was given, else the program's. */
-static void name_job(struct job *job, const json_t *request)
-{
-    const char *name = json_string_value(json_object_get(request, "name"));
-    const char *command = json_string_value(json_object_get(request, "command"));
-    char program[256] = "unnamed";
-    if (command && *command)
-        snprintf(program, sizeof program, "%.*s", (int)strcspn(command, " "), command);
-    text_copy_inert(job->name, sizeof job->name, name && *name ? name : basename(program));
-    json_t *string = json_string(job->name);
-    free(job->quoted_name);
-    job->quoted_name = must(json_dumps(string, JSON_ENCODE_ANY));
-    json_decref(string);
-}
-
-/* Ranks that reached the daemon before their launcher are restored before it too. */
-static void lead_early_ranks(struct ledger *ledger, struct process *launcher)
-{
-    struct job *job = launcher->job;
-    struct process *rank;
-    struct process_stat stat;
-    TAILQ_FOREACH(rank, &job->processes, in_job) {
-        if (!rank->parent && rank->facts.kind == KIND_LIBRARY && process_read_stat(rank->pid, &stat) == 0 &&
-            ledger_find_ancestor(ledger, stat.parent, rank->uid) == launcher) {
-            rank->parent = launcher;
-            record_of(rank)->parent = launcher->pid;
-            launcher->children++;
-        }
-    }
-    if (launcher->children) {
-        TAILQ_REMOVE(&job->processes, launcher, in_job);
-        TAILQ_INSERT_HEAD(&job->processes, launcher, in_job);
-        name_job(job, launcher->request);
-    }
-}
-
 void ledger_insert(struct ledger *ledger, struct process *process)
 {
-    const struct record *record = record_of(process);
+    const struct record *record = &process->record;
     struct job *job = ledger_find_job(ledger, record->job, process->uid);
     if (!job) {
         job = NEW(struct job, 1);
-        *job = (struct job){.id = record->job, .uid = process->uid, .first_seat = ledger->seat_count};
-        name_job(job, process->request);
+        *job = (struct job){.id = record->job, .uid = process->uid};
         TAILQ_INIT(&job->processes);
         TAILQ_INSERT_TAIL(&ledger->jobs, job, in_ledger);
-        LIST_INSERT_HEAD(&ledger->jobs_by_id[job->id % PID_BUCKETS], job, in_bucket);
+        LIST_INSERT_HEAD(&ledger->jobs_by_id[job->id % BUCKETS], job, in_bucket);
     }
     for (size_t i = 0; i < MAX_RANKS / 64; i++)
         job->claimed[i] |= record->claimed[i];
+    /* A launch names its job, even if its ranks reached the daemon first. */
+    const struct process *first = first_of(job);
+    if (!first || (record->terms.kind == REQUEST_RUN && first->record.terms.kind != REQUEST_RUN)) {
+        TAILQ_INSERT_HEAD(&job->processes, process, in_job);
+        memcpy(job->name, record->terms.name, sizeof job->name);
+    } else {
+        TAILQ_INSERT_TAIL(&job->processes, process, in_job);
+    }
+    LIST_INSERT_HEAD(&ledger->processes_by_pid[(unsigned)process->pid % BUCKETS], process, in_bucket);
     process->job = job;
-    process->seat = -1;
-    process->parent = record->parent ? ledger_find(ledger, record->parent) : NULL;
-    if (process->parent)
-        process->parent->children++;
-    TAILQ_INSERT_TAIL(&job->processes, process, in_job);
-    LIST_INSERT_HEAD(&ledger->processes_by_pid[(unsigned)process->pid % PID_BUCKETS], process, in_bucket);
-    /* A trial has no start time. */
-    if (!ledger->process_count++ || (record->started && record->started < ledger->earliest_start))
-        ledger->earliest_start = record->started;
-    mark_family_stale(ledger, process);
-    /* The record of a newcomer or a trial has no pid yet. */
-    if (process->facts.kind == KIND_RUN && record->pid)
-        lead_early_ranks(ledger, process);
+    process->member = -1;
+    process->user = users_get(&ledger->users, process->uid);
+    process->user->processes++;
+    process->user->request_bytes += request_bytes(&process->request);
+    job->arrivals++;
+    job->moved = true;
+    ledger->process_count++;
+    ledger_changed(ledger, CHANGE_MEMBERS);
 }
 
 void ledger_extract(struct ledger *ledger, struct process *process)
 {
     struct job *job = process->job;
-    mark_family_stale(ledger, process);
-    if (process->parent)
-        process->parent->children += process->children - 1;
-    for (struct process *other = ledger_first(ledger); other && process->children;
-         other = ledger_next(other)) {
-        if (other->parent == process) {
-            other->parent = process->parent;
-            record_of(other)->parent = process->parent ? process->parent->pid : 0;
-            process->children--;
-        }
-    }
     TAILQ_REMOVE(&job->processes, process, in_job);
     LIST_REMOVE(process, in_bucket);
+    job->moved = true;
     if (TAILQ_EMPTY(&job->processes)) {
         TAILQ_REMOVE(&ledger->jobs, job, in_ledger);
         LIST_REMOVE(job, in_bucket);
-        free(job->quoted_name);
         free(job);
     }
     process->job = NULL;
-    process->parent = NULL;
+    process->user->processes--;
+    process->user->request_bytes -= request_bytes(&process->request);
     ledger->process_count--;
+    ledger_changed(ledger, CHANGE_MEMBERS);
+}
+
+void process_save(struct process *process)
+{
+    process->record.last_report = process->activity.last_report;
+    memcpy(process->record.claimed, process->job->claimed, sizeof process->record.claimed);
+    stored_save(&process->stored, &process->record);
 }
 
 void process_free(struct process *process)
 {
-    meter_clear(&process->activity.meter);
-    json_decref(process->request);
-    free(process->view);
+    meter_clear(&process->meter);
+    request_clear(&process->request);
     free(process);
 }
 
 void ledger_clear(struct ledger *ledger)
 {
-    /* Cut the links first, so that extracting does not rewrite the records. */
-    FOREACH_PROCESS(process, ledger) {
-        process->parent = NULL;
-        process->children = 0;
-    }
-    for (size_t bucket = 0; bucket < PID_BUCKETS; bucket++) {
+    for (size_t bucket = 0; bucket < BUCKETS; bucket++) {
         for (struct process *process = LIST_FIRST(&ledger->processes_by_pid[bucket]), *next; process;
              process = next) {
             next = LIST_NEXT(process, in_bucket);
@@ -191,10 +130,11 @@ void ledger_clear(struct ledger *ledger)
             process_free(process);
         }
     }
-    policy_clear(&ledger->policy);
-    free(ledger->seats);
-    free(ledger->claims);
-    free(ledger->usages);
+    users_clear(&ledger->users);
+    policy_clear(&ledger->roster.policy);
+    free(ledger->roster.members);
+    free(ledger->roster.claims);
+    free(ledger->roster.usages);
     free(ledger->caps);
     free(ledger->machine.node);
 }

@@ -1,70 +1,59 @@
-/* The ledger: the processes that have joined, the jobs that they form, and the seats that the policy sees.
+/* The ledger: the processes that have joined, the jobs that they form, and the members that follow from them.
  *
- * A process is counted, and has a seat, unless it is a launcher or has handed its place to a descendant. A
- * job has one more seat for each declared rank that no process has claimed yet. All of this is derived from
- * the stored records, so a restarted daemon arrives at the same seats. */
+ * A process is a member unless it is a launcher or has handed its place to a descendant. A job has one more
+ * member for each declared rank that has not started. Members and their grants are derived afresh from the
+ * records after any change, so neither the order of arrival nor a restart bears on them. */
 #pragma once
 
 #include <stdlib.h>
-#include <sys/queue.h>
 
+#include "common/rules/identity.h"
 #include "daemon/ledger/store.h"
+#include "daemon/ledger/users.h"
 #include "daemon/node/machine.h"
 #include "daemon/node/meter.h"
-#include "daemon/policy/demand.h"
+#include "daemon/policy/activity.h"
 
-enum request_kind { KIND_LIBRARY, KIND_RUN, KIND_FOUND };
-enum { NAME_SIZE = 64, PID_BUCKETS = 1024 };
+enum { BUCKETS = 1024, MAX_ANCESTORS = 32 };
 
-/* What a request means on this node. */
+/* What a process's request and terms mean on this node. */
 struct facts {
-    enum request_kind kind;
     struct identity identity;
     struct visibility visibility;
-    int selected; /* an index into the visible devices that its launcher chose, or -1 */
-    const char *selected_by;
-    unsigned starts; /* ranks; above 0 it is a launcher */
-    bool script, elastic, unbound;
-    bool shares_devices, shares_affinity; /* with the other ranks of its launcher */
-};
-
-/* What the monitor has seen of a process. */
-struct activity {
-    struct meter meter;
-    struct demand demand;
-    uint64_t survey_due, survey_cost;
-    pid_t last_pid_at_survey;
-    uint64_t accounted_at, pool_time; /* thread time that its pool has owned up to since the last sample */
-    uint64_t active_at, worked_at;    /* when its pool last had work, and when it last used a CPU */
-    uint64_t reported_at;
-    uint64_t unshed_since; /* 0 while it runs no more than its grant */
-    bool pool_lately, stalled, barred;
-    double loan_seconds, saturated_seconds;
+    int device;              /* an index, NO_DEVICE or UNKNOWN_DEVICE */
+    bool picked;             /* the process named that device itself */
+    const char *selected_by; /* the variable with which its launcher chose that device, or NULL */
+    unsigned starts;         /* ranks; above 0 it is a launcher */
 };
 
 struct process {
     pid_t pid;
     uid_t uid;
+    struct user *user;
+    struct request request; /* its latest, as it came */
+    struct record record;
     struct stored stored;
-    json_t *request;
+
     struct facts facts;
     struct confinement confinement;
+    pid_t ancestors[MAX_ANCESTORS]; /* when it entered, nearest first */
+    unsigned ancestor_count;
 
     struct job *job;
-    struct process *parent;
-    unsigned children;
     TAILQ_ENTRY(process) in_job;
     LIST_ENTRY(process) in_bucket;
 
-    int seat;         /* or -1 */
-    unsigned threads; /* as last published, with its loan */
-    unsigned budget, loan;
-    uint64_t steady_print, grant_print; /* fingerprints of what was last published */
-    uint64_t placement_epoch;           /* the ledger's, at that time */
-    bool announced;
-    char *view; /* its Member as JSON, until something in it changes */
+    /* Derived with the members. */
+    struct process *parent; /* its nearest ancestor in the ledger */
+    bool has_descendants, has_inner_job;
+    int member; /* its index, or -1 */
 
+    struct meter meter;
     struct activity activity;
+    struct published {
+        unsigned budget, report_kind;
+        bool announced; /* watchers know it as a member */
+    } published;
     struct watch *watch; /* the monitor's handles */
 };
 
@@ -72,22 +61,20 @@ struct job {
     uint64_t id;
     uid_t uid;
     char name[NAME_SIZE];
-    char *quoted_name;
-    uint64_t claimed[MAX_RANKS / 64];
-    TAILQ_HEAD(, process) processes; /* oldest first */
+    uint64_t claimed[MAX_RANKS / 64]; /* the slots of declared ranks that have started */
+    uint32_t arrivals;
+    TAILQ_HEAD(, process) processes; /* its launch first, then oldest first */
     TAILQ_ENTRY(job) in_ledger;
     LIST_ENTRY(job) in_bucket;
-    unsigned first_seat, seats, reserved;
-    bool moved;
+
+    unsigned first_member, members, reserved;
+    bool moved; /* its helper has not been told of a change yet */
 };
 
-struct seat {
+struct member {
     struct process *process; /* for a reserved rank, the one that declared it */
     int rank;
     bool reserved;
-    /* Kept here so that a pass over many seats need not visit their processes. */
-    bool scoped;                 /* a scheduler or container may have given it a node of its own */
-    unsigned budget, home_cores; /* that its usage was derived from */
 };
 
 struct cap {
@@ -96,39 +83,38 @@ struct cap {
     unsigned threads;
 };
 
-enum member_event { MEMBER_JOINED, MEMBER_CHANGED, MEMBER_LEFT };
+/* The results of the policy. Member i has claims[i], usages[i] and policy.grants[i]. */
+struct roster {
+    struct member *members;
+    struct claim *claims;
+    struct usage *usages;
+    unsigned count, capacity;
+    struct policy policy;
+    uint64_t expires_at; /* when the next reservation lapses, or 0 */
+};
+
+/* How much of the roster is out of date. */
+enum change { CHANGE_NONE, CHANGE_LOAD, CHANGE_MEMBERS };
 
 struct ledger {
     struct machine machine;
     struct store store;
-    TAILQ_HEAD(job_list, job) jobs;
-    LIST_HEAD(, job) jobs_by_id[PID_BUCKETS];
-    LIST_HEAD(, process) processes_by_pid[PID_BUCKETS];
+    struct users users;
+    TAILQ_HEAD(, job) jobs;
+    LIST_HEAD(, job) jobs_by_id[BUCKETS];
+    LIST_HEAD(, process) processes_by_pid[BUCKETS];
     unsigned process_count;
-    uint64_t earliest_start; /* no process in the ledger is older, so a search for ancestors can stop there */
     struct cap *caps;
     unsigned cap_count, cap_capacity;
+    struct outside_load {
+        float cpus;
+        unsigned cores;
+        const float *core_busy;
+    } outside;
 
-    /* Seat i has claims[i], usages[i] and policy.grants[i]. They hold while `stale` is false. */
-    struct seat *seats;
-    struct claim *claims;
-    struct usage *usages;
-    unsigned seat_count, seat_capacity;
-    struct policy policy;
-    bool stale;           /* members, limits or the node have changed */
-    unsigned sound_seats; /* how many of the first seats no such change bears on */
-    bool load_changed;    /* only the load has */
+    struct roster roster; /* valid after ledger_update(), until the next change */
+    enum change change;
     bool unpublished;
-
-    float outside_load;
-    unsigned outside_cores;
-    const float *core_busy;
-    struct cpuset published_free;
-    uint64_t placement_epoch; /* moves when something changes that bears on every member's CPUs */
-
-    /* Called while the member still has its seat. May be NULL. */
-    void (*on_event)(void *context, enum member_event event, struct process *process);
-    void *context;
 };
 
 #define FOREACH_PROCESS(each, ledger)                                                                        \
@@ -136,44 +122,49 @@ struct ledger {
 
 void ledger_init(struct ledger *ledger);
 
-/* Call it when anything changes that a job's seats are derived from. NULL stands for every job. */
-void ledger_mark_stale(struct ledger *ledger, const struct job *job);
+/* Frees everything, and leaves the files for the next daemon. */
+void ledger_clear(struct ledger *ledger);
+
+/* Notes a change. Only ledger_update(), in members.h, acts on it. */
+static inline void ledger_changed(struct ledger *ledger, enum change change)
+{
+    ledger->change = change > ledger->change ? change : ledger->change;
+}
 
 struct process *ledger_find(const struct ledger *ledger, pid_t pid);
-struct job *ledger_find_job(const struct ledger *ledger, uint64_t id, uid_t uid);
 struct process *ledger_first(const struct ledger *ledger);
 struct process *ledger_next(const struct process *process);
 
-/* The nearest of `pid` and its ancestors that is in the ledger for this user, or NULL. */
-struct process *ledger_find_ancestor(const struct ledger *ledger, pid_t pid, uid_t uid);
+/* Two users' jobs may have one id only if they are from a stored ledger or a guess, so ANY_USER takes either.
+ */
+#define ANY_USER ((uid_t)-1)
+struct job *ledger_find_job(const struct ledger *ledger, uint64_t id, uid_t uid);
 
-/* Enters a process in the job and under the parent that its record names. */
+/* The nearest of a process's ancestors that is in the ledger for the same user, or NULL. */
+struct process *ledger_find_parent(const struct ledger *ledger, const struct process *process);
+
+/* Enters a process in the job that its record names, and takes it out again. */
 void ledger_insert(struct ledger *ledger, struct process *process);
 void ledger_extract(struct ledger *ledger, struct process *process);
+
+/* Brings the process's file up to date with its record. */
+void process_save(struct process *process);
 
 /* Frees a process that is not in the ledger, and whose files are closed. */
 void process_free(struct process *process);
 
-/* Frees everything, and leaves the records for the next daemon. */
-void ledger_clear(struct ledger *ledger);
-
-static inline struct record *record_of(const struct process *process)
+static inline struct grant_page *page_of(const struct process *process)
 {
-    return process->stored.record;
+    return &process->stored.file->page;
 }
 
-static inline bool process_counted(const struct process *process)
+static inline const struct grant *grant_of(const struct ledger *ledger, const struct process *process)
 {
-    return record_of(process)->attached || (!process->facts.starts && !process->children);
+    return process->member >= 0 ? &ledger->roster.policy.grants[process->member] : NULL;
 }
 
-static inline void process_forget_view(struct process *process)
+/* Whether its count follows its grant. */
+static inline bool process_follows(const struct process *process)
 {
-    free(process->view);
-    process->view = NULL;
-}
-
-static inline bool slot_claimed(const struct job *job, unsigned slot)
-{
-    return job->claimed[slot / 64] >> slot % 64 & 1;
+    return process->record.attached && process->activity.last_report.kind != REPORT_FIXED;
 }

@@ -34,11 +34,6 @@ static struct origin origin_of(const struct node *node, const struct process *pr
     return (struct origin){0};
 }
 
-bool process_is_scoped(const struct node *node, const struct process *process)
-{
-    return origin_of(node, process).key != 0;
-}
-
 /* Slurm binds each task to its own part, so the job's CPUs are what its tasks have between them. */
 static void add_to_scope(const struct node *node, struct scope *scope, const struct process *process)
 {
@@ -61,7 +56,8 @@ static void dissolve_shared(struct ledger *ledger, const struct scope *scopes, c
         cpuset_or(&shared, &overlap);
         cpuset_or(&used, &scopes[i].cpus);
     }
-    for (struct claim *claim = ledger->claims; claim < ledger->claims + ledger->seat_count; claim++)
+    for (struct claim *claim = ledger->roster.claims; claim < ledger->roster.claims + ledger->roster.count;
+         claim++)
         if (claim->scope >= 0 && origins[claim->scope].container &&
             cpuset_intersects(&scopes[claim->scope].cpus, &shared))
             claim->scope = -1;
@@ -73,11 +69,11 @@ struct scope *scopes_assign(struct ledger *ledger, unsigned *count)
     struct scope *scopes = NULL;
     struct origin *origins = NULL;
     unsigned found = 0, scope_capacity = 0, origin_capacity = 0;
-    for (unsigned seat = 0; seat < ledger->seat_count; seat++) {
-        if (!ledger->seats[seat].scoped)
-            continue;
-        const struct process *process = ledger->seats[seat].process;
+    for (unsigned member = 0; member < ledger->roster.count; member++) {
+        const struct process *process = ledger->roster.members[member].process;
         struct origin origin = origin_of(node, process);
+        if (!origin.key)
+            continue;
         unsigned index = 0;
         while (index < found && origins[index].key != origin.key)
             index++;
@@ -90,7 +86,7 @@ struct scope *scopes_assign(struct ledger *ledger, unsigned *count)
         }
         origins[index].stated_cpus = larger(origins[index].stated_cpus, origin.stated_cpus);
         add_to_scope(node, &scopes[index], process);
-        ledger->claims[seat].scope = (int)index;
+        ledger->roster.claims[member].scope = (int)index;
     }
     for (unsigned i = 0; i < found; i++) {
         unsigned cpus = cpuset_count(&scopes[i].cpus),

@@ -3,7 +3,5 @@
 
 #include "daemon/ledger/ledger.h"
 
-bool process_is_scoped(const struct node *node, const struct process *process);
-
 /* Sets the scope of each such claim, and returns the scopes, which the caller frees. */
 struct scope *scopes_assign(struct ledger *ledger, unsigned *count);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -12,11 +13,9 @@
 
 #include "common/sys/file.h"
 #include "common/sys/text.h"
-#include "daemon/ledger/limits.h"
+#include "daemon/ledger/users.h"
 #include "daemon/log.h"
 #include "daemon/memory.h"
-
-_Static_assert(sizeof(struct record) <= PAGE_BYTES, "a record fits the mapped page");
 
 /* A new request goes into the place that the old one is not in, so that one of the two is always whole. */
 enum {
@@ -50,25 +49,70 @@ static void close_fd(int *fd)
     *fd = -1;
 }
 
-int store_open(struct store *store, const char *path)
+static volatile sig_atomic_t faulted;
+
+/* Touching a page whose file has been cut short raises SIGBUS. Blank memory takes the page's place, so that
+ * the daemon can go on until store_check() mends the file. */
+static void on_fault(int number, siginfo_t *info, void *context)
 {
-    char boot[64];
+    (void)context;
+    void *page = (char *)info->si_addr - (uintptr_t)info->si_addr % (uintptr_t)getpagesize();
+    faulted = true;
+    if (info->si_code != BUS_ADRERR || mmap(page, PAGE_BYTES, PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED)
+        signal(number, SIG_DFL); /* any other fault comes back at once, and ends the daemon */
+}
+
+bool store_has_faulted(void)
+{
+    bool has = faulted;
+    faulted = false;
+    return has;
+}
+
+static int lock_directory(const char *path)
+{
     struct stat status;
-    file_read(boot, sizeof boot, "/proc/sys/kernel/random/boot_id");
-    *store = (struct store){.directory = -1, .boot = text_hash(0, boot, strlen(boot)), .spare = CLOSED};
     if (mkdir(path, 0700) < 0 && errno != EEXIST)
         return -errno;
-    store->directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC | O_NOFOLLOW);
-    if (store->directory < 0 || fstat(store->directory, &status) < 0)
-        return -errno;
-    if (status.st_uid != geteuid() || status.st_mode & (S_IWGRP | S_IWOTH))
-        return -EPERM;
-    return flock(store->directory, LOCK_EX | LOCK_NB) < 0 ? -errno : 0;
+    int directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC | O_NOFOLLOW);
+    int error = directory < 0 || fstat(directory, &status) < 0                       ? -errno
+                : status.st_uid != geteuid() || status.st_mode & (S_IWGRP | S_IWOTH) ? -EPERM
+                : flock(directory, LOCK_EX | LOCK_NB) < 0                            ? -errno
+                                                                                     : 0;
+    if (error)
+        close_fd(&directory);
+    return error ? error : directory;
+}
+
+int store_open(struct store *store, const char *path)
+{
+    int directory = lock_directory(path);
+    if (directory < 0)
+        return directory;
+    if (*store->path) {
+        store_close(store);
+    } else {
+        char boot[64];
+        file_read(boot, sizeof boot, "/proc/sys/kernel/random/boot_id");
+        *store = (struct store){.boot = text_hash(0, boot, strlen(boot)), .spare = CLOSED};
+        snprintf(store->path, sizeof store->path, "%s", path);
+        sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO}, NULL);
+    }
+    store->directory = directory;
+    return 0;
+}
+
+bool store_is_lost(const struct store *store)
+{
+    struct stat held, named;
+    return fstat(store->directory, &held) == 0 &&
+           (lstat(store->path, &named) < 0 ? errno == ENOENT : named.st_ino != held.st_ino);
 }
 
 void store_close(struct store *store)
 {
-    if (store->spare.record)
+    if (store->spare.file)
         store_remove(store, &store->spare);
     close_fd(&store->directory);
 }
@@ -84,9 +128,9 @@ void stored_close(struct stored *stored)
 {
     stored_finish_join(stored);
     close_fd(&stored->reports);
-    if (stored->record)
-        munmap(stored->record, PAGE_BYTES);
-    stored->record = NULL;
+    if (stored->file)
+        munmap(stored->file, PAGE_BYTES);
+    stored->file = NULL;
 }
 
 void store_remove(const struct store *store, struct stored *stored)
@@ -97,14 +141,33 @@ void store_remove(const struct store *store, struct stored *stored)
     stored_close(stored);
 }
 
-/* The FIFO is opened for writing too, so that it never reads as closed. */
-static bool map_and_listen(const struct store *store, struct stored *stored)
+/* Maps the open page file, in the place of any earlier mapping. */
+static bool map_page(struct stored *stored)
 {
-    void *mapped =
-        mmap(NULL, PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, stored->writable, 0);
-    if (mapped == MAP_FAILED)
+    struct stat status;
+    void *mapped = mmap(stored->file, PAGE_BYTES, PROT_READ | PROT_WRITE,
+                        MAP_SHARED | MAP_POPULATE | (stored->file ? MAP_FIXED : 0), stored->writable, 0);
+    if (mapped == MAP_FAILED || fstat(stored->writable, &status) < 0)
         return false;
-    stored->record = mapped;
+    stored->file = mapped;
+    stored->page_inode = status.st_ino;
+    return true;
+}
+
+/* The file is allocated first: on a full disk that is an error, where a store would be SIGBUS. */
+static bool allocate_page(struct stored *stored)
+{
+    if (stored->writable < 0 || (errno = posix_fallocate(stored->writable, 0, 2 * PAGE_BYTES)) ||
+        !map_page(stored))
+        return false;
+    stored->file->page.magic = PAGE_MAGIC;
+    stored->file->page.version = PAGE_VERSION;
+    return true;
+}
+
+/* The FIFO is opened for writing too, so that it never reads as closed. */
+static bool open_fifo(const struct store *store, struct stored *stored)
+{
     struct name fifo = name_of(stored->serial, "fifo");
     if (mkfifoat(store->directory, fifo.text, 0600) < 0 && errno != EEXIST)
         return false;
@@ -112,8 +175,50 @@ static bool map_and_listen(const struct store *store, struct stored *stored)
     struct stat status;
     if (stored->reports < 0 || fstat(stored->reports, &status) < 0)
         return false;
+    stored->fifo_inode = status.st_ino;
     errno = EBADMSG;
     return S_ISFIFO(status.st_mode);
+}
+
+static bool open_writable(const struct store *store, struct stored *stored)
+{
+    if (stored->writable < 0)
+        stored->writable = open_in(store, name_of(stored->serial, "page").text, O_RDWR);
+    return stored->writable >= 0;
+}
+
+static bool is_there(const struct store *store, uint64_t serial, const char *suffix, ino_t inode,
+                     struct stat *status)
+{
+    return fstatat(store->directory, name_of(serial, suffix).text, status, AT_SYMLINK_NOFOLLOW) == 0 &&
+           status->st_ino == inode;
+}
+
+enum damage store_check(const struct store *store, struct stored *stored, const struct record *record)
+{
+    struct stat status;
+    if (!is_there(store, stored->serial, "fifo", stored->fifo_inode, &status) ||
+        !is_there(store, stored->serial, "page", stored->page_inode, &status))
+        return GONE;
+    if ((uint64_t)status.st_size >= (record->request_at >> 32) + (uint32_t)record->request_at &&
+        stored->file->page.magic == PAGE_MAGIC)
+        return INTACT;
+    /* Clients have this very file mapped, so it is mended in place. */
+    return open_writable(store, stored) && allocate_page(stored) ? CUT_SHORT : GONE;
+}
+
+void stored_save(struct stored *stored, const struct record *record)
+{
+    if (memcmp(&stored->file->record, record, sizeof *record) ==
+        0) // NOLINT(bugprone-suspicious-memory-comparison)
+        return;
+    /* The daemon may be killed at any point, so each word goes whole, and the version and the pid go last. */
+    volatile uint64_t *words = (volatile uint64_t *)&stored->file->record;
+    for (size_t i = sizeof *record / sizeof *words; i--;) {
+        uint64_t word;
+        memcpy(&word, (const char *)record + i * sizeof word, sizeof word);
+        words[i] = word;
+    }
 }
 
 int store_open_for_client(const struct store *store, struct stored *stored)
@@ -127,21 +232,14 @@ int store_open_for_client(const struct store *store, struct stored *stored)
 
 int store_prepare(struct store *store)
 {
-    static const struct record blank = {
-        .page = {PAGE_MAGIC, PAGE_VERSION}, .version = RECORD_VERSION, .slot = -1};
     struct stored *spare = &store->spare;
-    if (spare->record)
+    if (spare->file)
         return 0;
     *spare = CLOSED;
     spare->serial = ++store->next_serial;
     spare->writable = open_in(store, name_of(spare->serial, "page").text, O_RDWR | O_CREAT | O_EXCL);
-    /* Allocated before it is mapped: on a full disk that is an error, where a store would be SIGBUS. */
-    if (spare->writable >= 0 && (errno = posix_fallocate(spare->writable, 0, 2 * PAGE_BYTES)) == 0 &&
-        map_and_listen(store, spare) && store_open_for_client(store, spare) == 0) {
-        memcpy(spare->record, &blank, sizeof blank);
-        spare->record->boot = store->boot;
+    if (allocate_page(spare) && open_fifo(store, spare) && store_open_for_client(store, spare) == 0)
         return 0;
-    }
     int error = -errno;
     store_remove(store, spare);
     return error;
@@ -149,6 +247,10 @@ int store_prepare(struct store *store)
 
 int store_create(struct store *store, struct stored *stored)
 {
+    /* The spare may have waited for days. */
+    if (store->spare.file &&
+        store_check(store, &store->spare, &(struct record){.request_at = PAGE_BYTES}) == GONE)
+        store_remove(store, &store->spare);
     int error = store_prepare(store);
     if (!error) {
         *stored = store->spare;
@@ -157,25 +259,27 @@ int store_create(struct store *store, struct stored *stored)
     return error;
 }
 
-int store_write_request(const struct store *store, struct stored *stored, const json_t *request)
+int store_write_request(const struct store *store, struct stored *stored, struct record *record,
+                        const struct request *request)
 {
-    if (stored->writable < 0 &&
-        (stored->writable = open_in(store, name_of(stored->serial, "page").text, O_RDWR)) < 0)
+    if (!open_writable(store, stored))
         return -errno;
-    char *text = must(json_dumps(request, JSON_COMPACT));
+    json_t *json = request_encode(request);
+    char *text = must(json_dumps(json, JSON_COMPACT));
     size_t length = strlen(text);
-    uint64_t place = stored->record->request_at >> 32 == FIRST_PLACE ? SECOND_PLACE : FIRST_PLACE;
+    uint64_t place = stored->file->record.request_at >> 32 == FIRST_PLACE ? SECOND_PLACE : FIRST_PLACE;
     bool written =
         length <= REQUEST_ROOM && pwrite(stored->writable, text, length, (off_t)place) == (ssize_t)length;
     free(text);
+    json_decref(json);
     if (written)
-        stored->record->request_at = place << 32 | length;
+        record->request_at = place << 32 | length;
     return written ? 0 : -ENOSPC;
 }
 
 static json_t *read_request(const struct stored *stored)
 {
-    uint64_t at = stored->record->request_at;
+    uint64_t at = stored->file->record.request_at;
     size_t length = (uint32_t)at;
     if (length > REQUEST_ROOM)
         return NULL;
@@ -197,18 +301,19 @@ static int restore_one(struct store *store, struct stored *stored, restore_fn *r
                        const char **fault)
 {
     struct stat status;
-    stored->writable = open_in(store, name_of(stored->serial, "page").text, O_RDWR);
-    if (stored->writable < 0 || fstat(stored->writable, &status) < 0)
+    if (!open_writable(store, stored) || fstat(stored->writable, &status) < 0)
         return -errno;
     if (status.st_size && status.st_size < PAGE_BYTES) {
         *fault = "it is cut short";
         return -EBADMSG;
     }
-    if (status.st_size && !map_and_listen(store, stored))
+    if (status.st_size && !(map_page(stored) && open_fifo(store, stored)))
         return -errno;
-    const struct record *record = stored->record;
-    bool known = record && record->page.magic == PAGE_MAGIC;
-    if (known && (record->page.version != PAGE_VERSION || record->version != RECORD_VERSION) && record->pid) {
+    const struct record *record = stored->file ? &stored->file->record : NULL;
+    bool known = record && stored->file->page.magic == PAGE_MAGIC;
+    if (known && record->pid &&
+        (stored->file->page.version != PAGE_VERSION || !record->version ||
+         record->version > RECORD_VERSION)) {
         *fault = "it is from another version";
         return -EBADMSG;
     }

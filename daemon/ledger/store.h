@@ -1,44 +1,26 @@
-/* The ledger on disk: for each process N.page and N.fifo, in a directory that only the daemon can enter.
+/* The state folder: for each process N.page and N.fifo, in a directory that only the daemon can enter.
  *
- * There is no saving step. The daemon works on the mapped records themselves, so whatever ends it, they are
- * current. N.page holds a struct record, and further on the request as JSON. */
+ * N.page starts with a struct page_file, which is mapped, and holds the request as JSON further on. The
+ * ledger keeps its own copy of both, so files that someone deletes or cuts short can be written again. */
 #pragma once
 
 #include <errno.h>
-#include <jansson.h>
+#include <limits.h>
 
-#include "common/rules/identity.h"
-#include "proto/page.h"
+#include "daemon/ledger/record.h"
 
-/* Changes whenever struct record does. Clients care only for PAGE_VERSION. */
-enum { RECORD_VERSION = 1 };
-
-struct record {
-    struct grant_page page;
-    uint32_t version;
-    _Atomic int32_t pid; /* written last: 0 marks a spare, or a join that was cut short */
-    uint64_t boot, started;
-    _Atomic uint64_t request_at; /* offset << 32 | length */
-    uint64_t job;
-    uint64_t joined_at;
-    uint32_t uid;
-    int32_t parent;    /* the nearest ancestor in the ledger, or 0 */
-    int32_t slot;      /* which of its job's declared ranks it is, or -1 */
-    uint32_t running;  /* the count that it was started with, or 0 if unknown */
-    uint32_t attached; /* it has joined through the library */
-    struct report last_report;
-    uint64_t claimed[MAX_RANKS / 64]; /* its job's slots that have had a process */
-};
-
+/* One process's files. */
 struct stored {
-    struct record *record;
+    struct page_file *file;
     uint64_t serial;
+    ino_t page_inode, fifo_inode;
     int reports; /* the daemon's end of the FIFO */
     /* Open only until the join has been answered. */
     int writable, for_client[2];
 };
 
 struct store {
+    char path[PATH_MAX];
     int directory;
     uint64_t boot, next_serial;
     struct stored spare; /* made ahead, so that a join does not wait for the file system */
@@ -49,10 +31,13 @@ struct store {
 int store_open(struct store *store, const char *path);
 void store_close(struct store *store);
 
-/* Returns 0 once it has taken over `stored`, -EBADMSG if the record makes no sense, or another -errno. */
-typedef int restore_fn(void *context, struct stored *stored, json_t *request);
+/* Whether the directory has been deleted or moved away. store_open() may then be called again. */
+bool store_is_lost(const struct store *store);
 
-/* Hands each intact record, and its request, to `restore`. One that is unusable is renamed to N.bad. One that
+/* Returns 0 once it has taken over `stored`, -EBADMSG if the record makes no sense, or another -errno. */
+typedef int restore_fn(void *context, struct stored *stored, const json_t *request);
+
+/* Hands each intact file, and its request, to `restore`. One that is unusable is renamed to N.bad. One that
  * this daemon lacks the descriptors or memory for is left for the next. */
 void store_restore(struct store *store, restore_fn *restore, void *context);
 
@@ -61,11 +46,23 @@ static inline bool is_shortage(int error)
     return error == -EMFILE || error == -ENFILE || error == -ENOMEM;
 }
 
-/* These return 0 or -errno. */
+/* These return 0 or -errno. Writing a request notes its place in `record`, which the caller then saves. */
 int store_prepare(struct store *store);
 int store_create(struct store *store, struct stored *stored);
-int store_write_request(const struct store *store, struct stored *stored, const json_t *request);
+int store_write_request(const struct store *store, struct stored *stored, struct record *record,
+                        const struct request *request);
 int store_open_for_client(const struct store *store, struct stored *stored);
+
+/* Copies a record into its file. That takes no system call, and the copy outlives a killed daemon. */
+void stored_save(struct stored *stored, const struct record *record);
+
+enum damage { INTACT, CUT_SHORT, GONE };
+
+/* A file that was cut short has its length back afterwards, but must be written again. */
+enum damage store_check(const struct store *store, struct stored *stored, const struct record *record);
+
+/* Whether the daemon has touched a page whose file was cut short, since the last call. */
+bool store_has_faulted(void);
 
 void stored_finish_join(struct stored *stored);
 void stored_close(struct stored *stored);

@@ -1,19 +1,20 @@
-/* Follows the processes in the ledger: their ends, their reports, their load and their limits. */
+/* Follows the processes in the ledger: their ends, their reports and their files. */
 #pragma once
 
 #include <uv.h>
 
-#include "daemon/ledger/ledger.h"
-#include "daemon/node/cpu_load.h"
+#include "daemon/loop/publish.h"
+#include "daemon/loop/sampler.h"
 
 struct monitor {
     struct ledger *ledger;
-    int last_pid_file;
-    uv_timer_t sampler; /* runs only while the ledger has a process */
-    uint64_t sampled_at, hotplug_checked_at;
-    uint64_t members_cpu; /* since `load` was read */
-    float last_outside;
-    struct cpu_load load;
+    struct publisher publisher;
+    struct sampler sampler;
+    uv_timer_t timer; /* runs only while the ledger has a process */
+    uint64_t checked_at;
+    /* Asked once a second: whether this daemon still has its socket. May be NULL. */
+    bool (*still_serves)(void *context);
+    void *context;
 };
 
 void monitor_init(struct monitor *monitor, uv_loop_t *loop, struct ledger *ledger);
@@ -21,8 +22,9 @@ void monitor_init(struct monitor *monitor, uv_loop_t *loop, struct ledger *ledge
 /* Takes the processes that an earlier daemon left back into the ledger. */
 void monitor_restore(struct monitor *monitor);
 
-/* Starts following a process that is in the ledger. Takes over `pidfd`. */
-void monitor_follow(struct monitor *monitor, struct process *process, int pidfd);
+/* Gives a newcomer its files, enters it in the ledger and follows it. Takes over `pidfd` if it succeeds.
+ * Returns 0 or -errno. */
+int monitor_admit(struct monitor *monitor, struct process *process, int pidfd);
 
 /* Acts on whatever has happened to a process that the loop has not got to yet. NULL if it has left. */
 struct process *monitor_catch_up(struct monitor *monitor, pid_t pid);
@@ -31,8 +33,11 @@ struct process *monitor_catch_up(struct monitor *monitor, pid_t pid);
 void monitor_detach(struct monitor *monitor, struct process *process);
 void monitor_remove(struct monitor *monitor, struct process *process);
 
+/* Reads the node again if CPUs have come or gone. */
+void monitor_follow_hotplug(struct monitor *monitor);
+
 /* Reads every request again, after the node has been replaced. */
 void monitor_node_changed(struct monitor *monitor);
 
-/* Closes the handles and leaves the records. */
+/* Closes the handles and leaves the files. */
 void monitor_stop(struct monitor *monitor);

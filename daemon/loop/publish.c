@@ -1,50 +1,33 @@
 #include "daemon/loop/publish.h"
 
-#include "common/rules/formula.h"
-#include "daemon/ledger/activity.h"
-#include "daemon/ledger/seats.h"
-
-enum { CROWD = 256 };
-
-static uint64_t mix(uint64_t print, uint64_t value)
-{
-    print = (print ^ value) * UINT64_C(0x9e3779b97f4a7c15);
-    return print ^ print >> 29;
-}
-
-static uint64_t mix_cores(uint64_t print, struct core_list list)
-{
-    for (unsigned i = 0; i < list.count; i++)
-        print = mix(print, list.cores[i] + 1);
-    return mix(print, list.count);
-}
+#include "daemon/ledger/members.h"
 
 bool process_binds(const struct ledger *ledger, const struct process *process)
 {
-    return process->seat >= 0 && ledger->policy.grants[process->seat].home.count && !process->facts.unbound &&
+    return process->member >= 0 && grant_of(ledger, process)->home.count && !process->record.terms.unbound &&
            !ledger->machine.topology_path;
 }
 
-static void announce(struct ledger *ledger, struct process *process, enum member_event event)
+static void announce(const struct publisher *publisher, struct process *process, enum member_event event)
 {
-    process->announced = event != MEMBER_LEFT;
-    process_forget_view(process);
-    if (ledger->on_event)
-        ledger->on_event(ledger->context, event, process);
+    process->published.announced = event != MEMBER_LEFT;
+    if (publisher->on_event)
+        publisher->on_event(publisher->context, event, process);
 }
 
 static uint32_t flags_of(const struct ledger *ledger, const struct process *process)
 {
-    if (process->seat < 0)
+    if (process->member < 0)
         return 0;
-    bool lends = ledger->machine.node->lending && !ledger->claims[process->seat].running;
+    bool lends = ledger->machine.node->lending && !ledger->roster.claims[process->member].running;
     return PAGE_COUNTED | (process_binds(ledger, process) ? PAGE_BINDS : 0) | (lends ? PAGE_LENDS : 0);
 }
 
+/* A launcher stays on all the CPUs that it is allowed. */
 static void place(const struct ledger *ledger, const struct process *process, struct placement *placement)
 {
-    if (process->seat >= 0) {
-        policy_place(&ledger->policy, process->seat, placement);
+    if (process->member >= 0) {
+        policy_place(&ledger->roster.policy, process->member, placement);
         return;
     }
     const struct confinement *confinement = &process->confinement;
@@ -52,107 +35,97 @@ static void place(const struct ledger *ledger, const struct process *process, st
     placement->cpus = placement->steady = placement->base;
 }
 
-static void publish(struct ledger *ledger, struct process *process)
+/* Writes a process's page if it differs from its grant. */
+static void publish(const struct publisher *publisher, struct process *process)
 {
-    struct record *record = record_of(process);
-    struct grant launchers = {.guaranteed = at_least_one(record->running)};
-    const struct grant *grant = process->seat >= 0 ? &ledger->policy.grants[process->seat] : &launchers;
+    const struct ledger *ledger = publisher->ledger;
+    struct grant_page *page = page_of(process);
+    struct grant grant =
+        process->member >= 0 ? *grant_of(ledger, process) : job_smallest_grant(ledger, process->job);
+    unsigned threads = grant.guaranteed + grant.lent.count;
     uint32_t flags = flags_of(ledger, process);
-    uint64_t steady =
-        mix_cores(mix(process->confinement.allowed_key, flags | grant->guaranteed << 8), grant->home);
-    uint64_t whole = mix_cores(mix(steady, grant->budget | record->last_report.kind << 16), grant->lent);
-    if (whole == process->grant_print && process->placement_epoch == ledger->placement_epoch)
-        return;
-
     struct placement placement;
     place(ledger, process, &placement);
-    const struct placement *published = page_placement(&record->page);
-    bool displaced = process->placement_epoch != ledger->placement_epoch &&
-                     (!cpuset_equal(&placement.steady, &published->steady) ||
-                      !cpuset_equal(&placement.base, &published->base));
-    process->placement_epoch = ledger->placement_epoch;
-    if (whole == process->grant_print && !displaced)
+
+    const struct placement *before = page_placement(page);
+    uint64_t word = page_word(page);
+    bool moved = page->flags != flags || !cpuset_equal(&placement.steady, &before->steady) ||
+                 !cpuset_equal(&placement.base, &before->base);
+    if (!moved && word_threads(word) == threads && word_guaranteed(word) == grant.guaranteed &&
+        cpuset_equal(&placement.cpus, &before->cpus) && process->activity.threads == threads &&
+        process->published.budget == grant.budget &&
+        process->published.report_kind == process->activity.last_report.kind)
         return;
 
     uint64_t now = clock_now();
-    activity_account(process, now);
-    process->budget = grant->budget;
-    process->loan = grant->lent.count;
-    process->threads = grant->guaranteed + process->loan;
     /* A busy pool keeps reading this cache line, so a needless store to it delays the grant. */
-    if (record->page.flags != flags)
-        atomic_store_explicit(&record->page.flags, flags, memory_order_relaxed);
-    if (record->page.lease_ends < now + LEASE_TIME / 2)
-        atomic_store_explicit(&record->page.lease_ends, now + LEASE_TIME, memory_order_relaxed);
-    page_publish(&record->page, process->threads, grant->guaranteed, &placement);
-    process->job->moved |= displaced || steady != process->steady_print;
-    process->steady_print = steady;
-    process->grant_print = whole;
-    if (process->seat >= 0)
-        announce(ledger, process, process->announced ? MEMBER_CHANGED : MEMBER_JOINED);
-    else if (process->announced)
-        announce(ledger, process, MEMBER_LEFT);
+    if (page->flags != flags)
+        atomic_store_explicit(&page->flags, flags, memory_order_relaxed);
+    if (page->lease_ends < now + LEASE_TIME / 2)
+        atomic_store_explicit(&page->lease_ends, now + LEASE_TIME, memory_order_relaxed);
+    page_publish(page, threads, grant.guaranteed, &placement);
+
+    activity_granted(&process->activity, threads, grant.lent.count, now);
+    process->published.budget = grant.budget;
+    process->published.report_kind = process->activity.last_report.kind;
+    process->job->moved |= moved;
+    if (process->member >= 0)
+        announce(publisher, process, process->published.announced ? MEMBER_CHANGED : MEMBER_JOINED);
+    else if (process->published.announced)
+        announce(publisher, process, MEMBER_LEFT);
 }
 
-void publish_counts(struct ledger *ledger, struct process *process)
+void publish_counts(const struct publisher *publisher, struct process *process)
 {
-    if (!cpuset_equal(&ledger->published_free, &ledger->policy.free)) {
-        ledger->published_free = ledger->policy.free;
-        ledger->placement_epoch++;
-    }
-    for (unsigned i = 0; i < ledger->seat_count; i++) {
-        const struct grant *grant = &ledger->policy.grants[i];
-        if (!ledger->seats[i].reserved &&
-            ledger->seats[i].process->threads != grant->guaranteed + grant->lent.count)
-            publish(ledger, ledger->seats[i].process);
+    const struct roster *roster = &publisher->ledger->roster;
+    ledger_update(publisher->ledger);
+    for (unsigned i = 0; i < roster->count; i++) {
+        const struct grant *grant = &roster->policy.grants[i];
+        if (!roster->members[i].reserved &&
+            roster->members[i].process->activity.threads != grant->guaranteed + grant->lent.count)
+            publish(publisher, roster->members[i].process);
     }
     if (process)
-        publish(ledger, process);
+        publish(publisher, process);
 }
 
-/* Helpers sleep on the page of the process that they were started for. */
+/* A helper sleeps on the page of the process that it was started for. */
 static void wake_helpers(struct job *job)
 {
     struct process *process;
     TAILQ_FOREACH(process, &job->processes, in_job) {
-        memcpy(record_of(process)->claimed, job->claimed, sizeof job->claimed);
-        if (process->facts.kind == KIND_RUN)
-            page_announce_move(&record_of(process)->page);
+        atomic_store_explicit(&page_of(process)->job_arrivals, job->arrivals, memory_order_relaxed);
+        if (process->record.terms.kind == REQUEST_RUN)
+            page_announce_move(page_of(process));
     }
     job->moved = false;
 }
 
-void publish_all(struct ledger *ledger)
+void publish_all(const struct publisher *publisher)
 {
-    seats_grant(ledger);
+    struct ledger *ledger = publisher->ledger;
+    ledger_update(ledger);
     if (!ledger->unpublished)
         return;
-    publish_counts(ledger, NULL);
-    FOREACH_PROCESS(process, ledger)
-        publish(ledger, process);
+    publish_counts(publisher, NULL);
     struct job *job;
-    TAILQ_FOREACH(job, &ledger->jobs, in_ledger)
+    struct process *process;
+    TAILQ_FOREACH(job, &ledger->jobs, in_ledger) {
+        TAILQ_FOREACH(process, &job->processes, in_job) {
+            publish(publisher, process);
+            process_save(process);
+        }
         if (job->moved)
             wake_helpers(job);
+    }
     ledger->unpublished = false;
 }
 
-void publish_turn(struct ledger *ledger)
+void publish_departure(const struct publisher *publisher, struct process *process)
 {
-    if (ledger->seat_count <= CROWD) {
-        publish_all(ledger);
-    } else if (ledger->stale || ledger->load_changed) {
-        seats_grant(ledger);
-        publish_counts(ledger, NULL);
-    }
-}
-
-void publish_departure(struct ledger *ledger, struct process *process)
-{
-    struct grant_page *page = &record_of(process)->page;
-    if (process->announced)
-        announce(ledger, process, MEMBER_LEFT);
-    process->job->moved = true;
+    struct grant_page *page = page_of(process);
+    if (process->published.announced)
+        announce(publisher, process, MEMBER_LEFT);
     /* One that someone else took out of the ledger runs on, so it keeps its budget and loses its loan. */
     atomic_store_explicit(&page->lease_ends, 0, memory_order_relaxed);
     atomic_store_explicit(&page->flags, PAGE_ENDED, memory_order_relaxed);

@@ -1,21 +1,25 @@
-/* Writes the policy's results into the members' pages. */
+/* Writes the policy's results into the members' pages. Each of these first brings the grants up to date. */
 #pragma once
 
 #include "daemon/ledger/ledger.h"
 
 #define LEASE_TIME SECOND
 
-/* The urgent part: changed thread counts, and all of `process`, which may be NULL. */
-void publish_counts(struct ledger *ledger, struct process *process);
+enum member_event { MEMBER_JOINED, MEMBER_CHANGED, MEMBER_LEFT };
 
-/* Everything, after bringing the grants up to date. */
-void publish_all(struct ledger *ledger);
+struct publisher {
+    struct ledger *ledger;
+    /* Called while the process is still in the ledger. The roster may be out of date. May be NULL. */
+    void (*on_event)(void *context, enum member_event event, struct process *process);
+    void *context;
+};
 
-/* What one turn of the loop has changed. In a crowded ledger that is the counts alone, and the next sample
- * publishes the rest: a single core that falls idle rewrites every member's page. */
-void publish_turn(struct ledger *ledger);
+/* The urgent part: the counts that have changed, and all of `process`, which may be NULL. */
+void publish_counts(const struct publisher *publisher, struct process *process);
 
-/* Tells a process that is about to be removed, and the ledger's listener, that it has left. */
-void publish_departure(struct ledger *ledger, struct process *process);
+void publish_all(const struct publisher *publisher);
+
+/* Tells a process that is about to be removed, and the watchers, that it has left. */
+void publish_departure(const struct publisher *publisher, struct process *process);
 
 bool process_binds(const struct ledger *ledger, const struct process *process);

@@ -54,13 +54,12 @@ bool machine_read_cgroups(const struct machine *machine, pid_t pid, struct cgrou
 }
 
 bool machine_affinity_confines(const struct machine *machine, const struct cgroup_limits *cgroups,
-                               const char *affinity)
+                               const struct cpuset *affinity)
 {
-    struct cpuset cpus;
     const struct cpuset *widest = cpuset_count(&cgroups->cpus) ? &cgroups->cpus : &machine->online;
-    if (!affinity || cpuset_parse(&cpus, affinity) < 0 || !cpuset_count(&cpus))
+    if (!cpuset_count(affinity))
         return false;
-    return machine->topology_path ? !cpuset_equal(&cpus, widest) : !cpuset_contains(&cpus, widest);
+    return machine->topology_path ? !cpuset_equal(affinity, widest) : !cpuset_contains(affinity, widest);
 }
 
 static void add_cpu_limit(const struct machine *machine, struct confinement *confinement,
@@ -79,23 +78,21 @@ static void add_cpu_limit(const struct machine *machine, struct confinement *con
     confinement->allowed_key = key | 1;
 }
 
-void machine_confine(const struct machine *machine, const struct cgroup_limits *cgroups, const char *affinity,
-                     struct confinement *confinement)
+void machine_confine(const struct machine *machine, const struct cgroup_limits *cgroups,
+                     const struct cpuset *affinity, struct confinement *confinement)
 {
     memset(confinement, 0, sizeof *confinement); /* padding too: confinements are compared as bytes */
     confinement->own_cpuset = cpuset_count(&cgroups->cpus) > 0;
     if (confinement->own_cpuset)
         add_cpu_limit(machine, confinement, &cgroups->cpus, LIMIT_CPUSET);
-    struct cpuset cpus;
-    if (affinity && cpuset_parse(&cpus, affinity) == 0) {
-        if (confinement->own_cpuset)
-            cpuset_and(&cpus, &cgroups->cpus);
-        if (!machine->topology_path)
-            cpuset_and(&cpus, &machine->online);
-        /* The kernel drops an affinity that a cpuset or hot-unplug has left empty. */
-        if (cpuset_count(&cpus))
-            add_cpu_limit(machine, confinement, &cpus, LIMIT_AFFINITY);
-    }
+    struct cpuset cpus = *affinity;
+    if (confinement->own_cpuset)
+        cpuset_and(&cpus, &cgroups->cpus);
+    if (!machine->topology_path)
+        cpuset_and(&cpus, &machine->online);
+    /* The kernel drops an affinity that a cpuset or hot-unplug has left empty. */
+    if (cpuset_count(&cpus))
+        add_cpu_limit(machine, confinement, &cpus, LIMIT_AFFINITY);
     for (const struct cgroup_quota *quota = cgroups->quotas; quota < cgroups->quotas + cgroups->quota_count;
          quota++)
         confinement->limits[confinement->limit_count++] =
@@ -103,17 +100,25 @@ void machine_confine(const struct machine *machine, const struct cgroup_limits *
                            quota->millicpus / 1000, LIMIT_QUOTA};
 }
 
-void machine_resolve_devices(struct machine *machine, json_t *request, struct visibility *visibility)
+static bool opens_all_real_devices(const struct request *request)
 {
-    const json_t *nodes = json_object_get(request, "device_nodes");
-    if (machine->topology_path && nodes) {
-        /* A client that can open all of the real machine's devices can open all of the file's. */
-        json_t *own = request_gather_device_nodes();
-        if (json_equal(own, nodes))
-            json_object_del(request, "device_nodes");
-        json_decref(own);
-    } else if (!machine->topology_path && visible_needs_names(request, machine->node->device_count)) {
+    struct request own = EMPTY_REQUEST;
+    visible_gather_device_nodes(&own);
+    size_t length = own.device_nodes.length;
+    bool same = own.lists_device_nodes && length == request->device_nodes.length &&
+                (!length || memcmp(own.device_nodes.text, request->device_nodes.text, length) == 0);
+    request_clear(&own);
+    return same;
+}
+
+void machine_resolve_devices(struct machine *machine, const struct request *request,
+                             struct visibility *visibility)
+{
+    struct request on_node = *request;
+    /* A client that can open all of the real machine's devices can open all of the file's. */
+    if (machine->topology_path && request->lists_device_nodes && opens_all_real_devices(request))
+        on_node.lists_device_nodes = false;
+    else if (!machine->topology_path && visible_needs_names(request, machine->node->device_count))
         discover_names(machine->node);
-    }
-    visible_resolve(visibility, machine->node->devices, machine->node->device_count, request);
+    visible_resolve(visibility, machine->node->devices, machine->node->device_count, &on_node);
 }

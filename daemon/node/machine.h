@@ -2,8 +2,6 @@
  * differ when the node comes from a topology file. */
 #pragma once
 
-#include <jansson.h>
-
 #include "common/sys/cgroup.h"
 #include "daemon/config.h"
 #include "daemon/policy/policy.h"
@@ -36,11 +34,12 @@ bool machine_read_cgroups(const struct machine *machine, pid_t pid, struct cgrou
 
 /* Whether an affinity keeps a process off CPUs that its cgroups would allow. */
 bool machine_affinity_confines(const struct machine *machine, const struct cgroup_limits *cgroups,
-                               const char *affinity);
+                               const struct cpuset *affinity);
 
-/* `affinity` may be NULL. */
-void machine_confine(const struct machine *machine, const struct cgroup_limits *cgroups, const char *affinity,
-                     struct confinement *confinement);
+/* An empty `affinity` is none. */
+void machine_confine(const struct machine *machine, const struct cgroup_limits *cgroups,
+                     const struct cpuset *affinity, struct confinement *confinement);
 
 /* Which of the node's devices a request can see. */
-void machine_resolve_devices(struct machine *machine, json_t *request, struct visibility *visibility);
+void machine_resolve_devices(struct machine *machine, const struct request *request,
+                             struct visibility *visibility);

@@ -59,28 +59,24 @@ void meter_survey(struct meter *meter, pid_t root, bool (*separate)(void *contex
                   uint64_t now)
 {
     struct meter previous = *meter;
-    struct pid_list tree = {0}, threads = {0};
+    unsigned surveyed = 0;
     uint64_t waited = 0, reaped = 0;
     bool first = previous.processes[0].wait == UNREAD;
     meter->processes = NULL;
     meter->count = 0;
 
-    pid_list_add(&tree, root);
-    for (unsigned next = 0, surveyed = 0; next < tree.count && surveyed < MAX_THREADS_SURVEYED; next++) {
-        pid_t pid = tree.pids[next];
-        if (next && separate(context, pid))
+    for (struct tree_walk walk = tree_walk_start(root); tree_walk_next(&walk);) {
+        pid_t pid = walk.pid;
+        if (surveyed >= MAX_THREADS_SURVEYED || (walk.parent && separate(context, pid)))
             continue;
         struct metered process = recall(&previous, pid);
         struct process_stat stat;
         uint64_t wait = 0;
-        threads.count = 0;
-        process_list_threads(pid, &threads);
-        for (unsigned i = 0; i < threads.count && surveyed++ < MAX_THREADS_SURVEYED; i++) {
-            wait += thread_wait_time(pid, threads.pids[i]);
-            thread_list_children(pid, threads.pids[i], &tree);
-        }
+        tree_walk_enter(&walk);
+        for (unsigned i = 0; i < walk.threads.count && surveyed++ < MAX_THREADS_SURVEYED; i++)
+            wait += thread_wait_time(pid, walk.threads.pids[i]);
         /* A child that was there before the member joined has a past that is not the member's. */
-        if (first && next)
+        if (first && walk.parent)
             process = (struct metered){pid, process_cpu_time(pid), UNREAD, UNREAD};
         waited += advance(&process.wait, wait);
         if (process_read_stat(pid, &stat) == 0)
@@ -101,8 +97,6 @@ void meter_survey(struct meter *meter, pid_t root, bool (*separate)(void *contex
     meter->unseen = (float)reaped / elapsed;
     meter->surveyed_at = now;
     free(previous.processes);
-    free(tree.pids);
-    free(threads.pids);
 }
 
 void meter_clear(struct meter *meter)

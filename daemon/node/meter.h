@@ -21,6 +21,10 @@ struct meter {
     float use; /* in CPUs, between the last two calls of meter_average() */
     /* Between the last two surveys, in CPUs. `unseen` is the use by children too brief to be sampled. */
     float waiting, unseen;
+
+    /* For whoever schedules the surveys. */
+    uint64_t survey_due, survey_cost;
+    pid_t last_pid_at_survey;
 };
 
 /* Returns the CPU time used since the last sample. */

@@ -26,8 +26,9 @@ and shows and steers it. Every subcommand takes *--help*.
 
 # STARTING JOBS
 
-*allot run* exports one rank's budget as *OMP_NUM_THREADS* and becomes
-_command_. *allot env* prints the same variables as export lines for a shell to
+*allot run* becomes _command_. It installs a start-up hook, through which each
+Python program of the job holds its own budget and follows it. For other programs
+it exports one rank's budget as *OMP_NUM_THREADS*. *allot env* prints the same variables as export lines for a shell to
 evaluate. Both start the user's own daemon if there is no system one.
 
 *--ranks* _n_
@@ -44,7 +45,10 @@ evaluate. Both start the user's own daemon if there is no system one.
 	The job's name.
 
 *--elastic*
-	For *run*: Python programs follow their grant as it changes.
+	Python programs also borrow idle cores.
+
+*--static*
+	Let no code into the program. It keeps the exported count, and is bound.
 
 *--report*
 	For *run*: wait as the command's parent. At its end, print each rank's CPU

@@ -80,12 +80,12 @@ _/run/allot/allot.sock_
 	own user, or the owner of the socket's directory, so nobody else may be
 	able to write there.
 
-_$XDG_RUNTIME_DIR/allot/allot.sock_
+_/dev/shm/allot-UID/allot.sock_
 	The socket of the user's own daemon.
 
 _SOCKET.state/_
-	Each member's grant and report channel. Removing it while
-	jobs run takes them out of the next daemon's ledger.
+	Each member's grant and report channel. If it is deleted, the daemon writes
+	it again, or else the jobs join the next daemon by themselves.
 
 _/etc/allot/allot.conf_
 	The configuration, which is optional.

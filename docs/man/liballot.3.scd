@@ -28,6 +28,10 @@ signal. The headers in _allot/_ give each function's full contract.
 *allot_join*(_request_, _member_), *allot_leave*(_member_)
 	Enter and leave the ledger. Joining blocks for at most 100 ms.
 
+*allot_update*(_member_, _request_), *allot_is_guest*(_member_)
+	State a device or a rank that the process has taken since, and learn whether
+	it is only part of another member.
+
 *allot_threads*(_member_), *allot_budget*(_member_)
 	The grant now, and the part of it that is guaranteed.
 

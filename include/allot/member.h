@@ -16,17 +16,41 @@ typedef struct allot_request {
     size_t size;      /* sizeof(allot_request), so that fields can be added */
     const char *name; /* the job's name in `allot status` */
     unsigned threads; /* pins the count, as ALLOT_NUM_THREADS does */
+    /* The device that it has picked: a PCI address such as "0000:18:00.0", or an index among those it sees.
+     */
+    const char *device;
+    const char *note; /* up to 255 bytes for its user to see in `allot status` */
+    unsigned flags;
+    unsigned rank; /* with ALLOT_HAS_RANK. A launcher's rank variable outranks it. */
 } allot_request;
+
+enum {
+    /* It has loaded a runtime, but may yet turn out to be a launcher or to pick a device. It has no device
+     * unless its variables name one, and it hands its place to any member that it starts. As a guest it reads
+     * its member's whole grant, and must itself take only its part. */
+    ALLOT_PROVISIONAL = 1,
+    ALLOT_NO_LOANS = 2, /* it follows its budget, and does not borrow */
+    ALLOT_HAS_RANK = 4,
+};
 
 /* Enters this process in the ledger. `request` may be NULL.
  *
  * Blocks for at most 100 ms. If no daemon answers by then, the call still succeeds: the member starts with a
  * count worked out locally, and enters the ledger once a daemon answers. A second join in one process
- * returns the same member and ignores `request`. A member's child counts as part of it, and runs on one
- * thread.
+ * returns the same member and ignores `request`. A member's child is its guest: it counts as part of it, and
+ * runs on one thread, unless it has another rank or device.
  *
- * Fails with -EINVAL (bad `size`, or `threads` above 4096) or -ENOMEM. */
+ * The library starts one thread, which sleeps, and joins again if the daemon should lose the member.
+ *
+ * Fails with -EINVAL (bad `size`, `threads` above 4096, or `rank` above 1023) or -ENOMEM. */
 int allot_join(const allot_request *request, allot_member **member);
+
+/* States everything anew, with the environment as it is now: after picking a device, say. A forked child
+ * calls it to join for itself. It ends an earlier allot_fix(), and blocks and fails as allot_join() does. */
+int allot_update(allot_member *member, const allot_request *request);
+
+/* Whether the process is part of another member, and not in the ledger itself. */
+int allot_is_guest(const allot_member *member);
 
 /* Undoes one join; the last returns the budget. Free the member's pools first. NULL is ignored. A process
  * that exits or is killed need not call this, and a forked child cannot end its parent's membership. */

@@ -3,6 +3,7 @@
  *     NAME=value            a variable
  *     +10de 20b0 0302 ID    a PCI function: vendor, model, class and UUID
  *     /nvidia0              a device node that the process may open */
+#include <argz.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,23 +32,20 @@ static void add_function(struct machine *machine, char *fields)
     machine->ids[machine->count++] = fields + (*fields == ' ');
 }
 
-static json_t *read_input(struct machine *machine, char *text)
+static struct request read_input(struct machine *machine, char *text)
 {
-    json_t *variables = json_object(), *nodes = json_array();
+    struct request request = EMPTY_REQUEST;
     for (char *line; (line = strsep(&text, "\n"));) {
         if (*line == '+' && machine->count < MAX_FUNCTIONS) {
             add_function(machine, line + 1);
         } else if (*line == '/') {
-            json_array_append_new(nodes, json_string(line + 1));
+            argz_add(&request.device_nodes.text, &request.device_nodes.length, line + 1);
+            request.lists_device_nodes = true;
         } else {
             const char *name = strsep(&line, "=");
-            json_object_set_new(variables, name, json_string(line));
+            variables_set(&request.environment, name, line ? line : "");
         }
     }
-    json_t *request = json_pack("{s:o}", "environment", variables);
-    if (json_array_size(nodes))
-        json_object_set(request, "device_nodes", nodes);
-    json_decref(nodes);
     return request;
 }
 
@@ -62,7 +60,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     char *text = fuzz_text(data, size);
     struct machine machine = {0};
-    json_t *request = read_input(&machine, text);
+    struct request input = read_input(&machine, text), *request = &input;
 
     struct device devices[MAX_DEVICES];
     unsigned count = devices_select(devices, machine.functions, machine.count, NULL, 0);
@@ -89,7 +87,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     variable = visible_single_variable(request);
     assert(!variable || visible_reads(variable));
 
-    json_decref(request);
+    request_clear(request);
     free(text);
     return 0;
 }

@@ -2,7 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/cli/run/launchers.h"
+#include "common/rules/launchers.h"
+#include "proto/request.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -18,7 +19,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         argv[i] = strsep(&rest, "\n");
 
     struct launch launch = launch_read(argv);
-    assert(!launch.devices || strlen(launch.devices) <= size);
+    assert(launch.ranks <= MAX_RANKS && (launch.launcher || !launch.ranks));
     free(argv);
     free(text);
     return 0;

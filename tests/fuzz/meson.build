@@ -9,7 +9,7 @@ foreach name, parts : {
   'cgroup': common,
   'config': daemon,
   'devices': common,
-  'launchers': declare_dependency(sources: launcher_sources, dependencies: common),
+  'launchers': common,
   'replies': common,
   'requests': rig,
   'state': rig,

@@ -13,7 +13,7 @@ static void serve(void *broker, struct call *call)
     if (json_integer_value(pid) > 0 && json_integer_value(pid) <= INT_MAX)
         json_integer_set(pid, rig_pid(json_integer_value(pid)));
     broker_serve(broker, call);
-    rig_check_seats();
+    rig_check_members();
 }
 
 static void start_server(struct broker *broker, struct sockaddr_un *address)
@@ -23,9 +23,10 @@ static void start_server(struct broker *broker, struct sockaddr_un *address)
     int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
     assert(address_fill(address, path) == 0 &&
            bind(listener, (struct sockaddr *)address, sizeof *address) == 0);
-    broker->server = (struct server){.connections_per_user = 4, .serve = serve, .context = broker};
-    broker->ledger.on_event = broker_on_event;
-    broker->ledger.context = broker;
+    broker->server = (struct server){
+        .connections_per_user = 4, .users = &broker->ledger.users, .serve = serve, .context = broker};
+    broker->monitor.publisher.on_event = broker_on_event;
+    broker->monitor.publisher.context = broker;
     assert(listen(listener, 1) == 0 && server_start(&broker->server, uv_default_loop(), listener) == 0);
 }
 
@@ -55,7 +56,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     assert(write(client.socket, data, size) == (ssize_t)size && shutdown(client.socket, SHUT_WR) == 0);
     do {
         uv_run(uv_default_loop(), UV_RUN_NOWAIT);
-        publish_all(&broker->ledger);
+        publish_all(&broker->monitor.publisher);
     } while (check_replies(&client));
     varlink_client_close(&client);
     rig_check_and_reset();

@@ -60,61 +60,59 @@ struct broker *rig_broker(void)
     return &broker;
 }
 
-void rig_check_seats(void)
+void rig_check_members(void)
 {
-    struct ledger *ledger = &rig_broker()->ledger;
-    publish_all(ledger);
-    unsigned count = ledger->seat_count;
+    struct broker *broker = rig_broker();
+    const struct roster *roster = &broker->ledger.roster;
+    publish_all(&broker->monitor.publisher);
+    unsigned count = roster->count;
     struct outcome {
-        struct seat seat;
-        struct usage usage;
+        struct member member;
         unsigned guaranteed;
         int device;
     } *kept = NEW(struct outcome, count);
     for (unsigned i = 0; i < count; i++)
-        kept[i] = (struct outcome){ledger->seats[i], ledger->usages[i], ledger->policy.grants[i].guaranteed,
-                                   ledger->claims[i].device};
-    ledger_mark_stale(ledger, NULL);
-    publish_all(ledger);
-    assert(ledger->seat_count == count);
+        kept[i] = (struct outcome){roster->members[i], roster->policy.grants[i].guaranteed,
+                                   roster->claims[i].device};
+    ledger_changed(&broker->ledger, CHANGE_MEMBERS);
+    publish_all(&broker->monitor.publisher);
+    assert(roster->count == count);
     for (unsigned i = 0; i < count; i++) {
-        const struct seat *seat = &ledger->seats[i];
-        assert(seat->process == kept[i].seat.process && seat->rank == kept[i].seat.rank &&
-               seat->reserved == kept[i].seat.reserved && seat->budget == kept[i].seat.budget);
-        assert(ledger->policy.grants[i].guaranteed == kept[i].guaranteed &&
-               ledger->claims[i].device == kept[i].device && ledger->usages[i].need == kept[i].usage.need);
+        const struct member *member = &roster->members[i];
+        assert(member->process == kept[i].member.process && member->rank == kept[i].member.rank &&
+               member->reserved == kept[i].member.reserved);
+        assert(roster->policy.grants[i].guaranteed == kept[i].guaranteed &&
+               roster->claims[i].device == kept[i].device);
     }
     free(kept);
 }
 
-static void check_status(struct ledger *ledger)
+static void check_status(struct broker *broker)
 {
-    char *text;
-    size_t length, index;
-    FILE *out = open_memstream(&text, &length);
-    publish_all(ledger);
-    view_status(out, ledger, "", true);
-    assert(fclose(out) == 0);
-    json_t *status = json_loads(text, 0, NULL), *member;
-    assert(json_array_size(json_object_get(status, "members")) == ledger->seat_count && status);
-    json_array_foreach(json_object_get(status, "members"), index, member) {
-        json_int_t budget = json_integer_value(json_object_get(member, "budget"));
-        assert(budget >= 1 && budget <= MAX_THREADS);
+    struct viewer viewer = viewer_of(0);
+    publish_all(&broker->monitor.publisher);
+    json_t *status = view_status(&broker->ledger, "", true, &viewer);
+    struct member_view *views = view_members(&broker->ledger, &viewer);
+    assert(status);
+    for (unsigned i = 0; i < broker->ledger.roster.count; i++) {
+        json_t *member = view_encode_member(&views[i]);
+        assert(member && views[i].budget >= 1 && views[i].budget <= MAX_THREADS);
+        json_decref(member);
     }
     json_decref(status);
-    free(text);
+    free(views);
 }
 
 void rig_check_and_reset(void)
 {
     struct broker *broker = rig_broker();
-    check_status(&broker->ledger);
+    check_status(broker);
     for (struct process *process; (process = ledger_first(&broker->ledger));) {
         monitor_remove(&broker->monitor, process);
-        rig_check_seats();
+        rig_check_members();
     }
     broker->ledger.cap_count = 0;
     uv_run(uv_default_loop(), UV_RUN_NOWAIT);
-    check_status(&broker->ledger);
-    assert(!broker->ledger.seat_count && TAILQ_EMPTY(&broker->ledger.jobs));
+    check_status(broker);
+    assert(!broker->ledger.roster.count && TAILQ_EMPTY(&broker->ledger.jobs));
 }

@@ -9,8 +9,8 @@ struct broker *rig_broker(void);
 /* Maps any number to one of the rig's processes, so that inputs mean the same on every run. */
 pid_t rig_pid(uint64_t number);
 
-/* Checks that the seats, which are updated in part, are those that a whole rebuild gives. */
-void rig_check_seats(void);
+/* Checks that deriving the members again changes nothing. */
+void rig_check_members(void);
 
 /* Checks the ledger, then empties it. */
 void rig_check_and_reset(void);

@@ -23,10 +23,12 @@ static void write_record(const struct store *store, unsigned index, const char *
     struct process_stat stat;
     assert(process_read_stat(rig_pid(index), &stat) == 0);
 
-    struct record *record = calloc(1, length);
-    assert(record);
-    *record = (struct record){.page = {PAGE_MAGIC, PAGE_VERSION},
-                              .version = RECORD_VERSION,
+    struct page_file *file = calloc(1, length);
+    assert(file);
+    struct record *record = &file->record;
+    file->page.magic = PAGE_MAGIC;
+    file->page.version = PAGE_VERSION;
+    *record = (struct record){.version = 1 + index % RECORD_VERSION,
                               .pid = 1,
                               .boot = store->boot,
                               .started = stat.started,
@@ -34,10 +36,10 @@ static void write_record(const struct store *store, unsigned index, const char *
                               .job = 1,
                               .parent = index,
                               .slot = -1};
-    memcpy((char *)record + PAGE_BYTES, text, request_length);
-    damage(&record->version, sizeof *record - offsetof(struct record, version), &bytes, end);
-    damage(&record->page, offsetof(struct grant_page, gap), &bytes, end);
-    damage(record->page.placements, sizeof(uint64_t), &bytes, end);
+    memcpy((char *)file + PAGE_BYTES, text, request_length);
+    damage(record, offsetof(struct record, terms.affinity), &bytes, end);
+    damage(&file->page, offsetof(struct grant_page, gap), &bytes, end);
+    damage(file->page.placements, sizeof(uint64_t), &bytes, end);
     size_t cut = 0;
     damage(&cut, 2, &bytes, end);
     record->pid = record->pid > 0 ? rig_pid(index + record->pid - 1) : record->pid;
@@ -45,8 +47,8 @@ static void write_record(const struct store *store, unsigned index, const char *
 
     char name[32];
     snprintf(name, sizeof name, "state/%u.page", index + 1);
-    fuzz_write(name, record, cut < length ? length - cut : 0);
-    free(record);
+    fuzz_write(name, file, cut < length ? length - cut : 0);
+    free(file);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

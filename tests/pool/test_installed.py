@@ -61,8 +61,9 @@ def test_the_guides_adapter_examples_are_those_that_the_tests_run():
 def test_the_libraries_export_the_declared_functions_and_nothing_else():
     functions = declared_functions()
     assert {"allot_join", "allot_for", "allot_submit"} <= functions
-    assert defined_symbols("--dynamic", SHARED) == {"ALLOT_0.1"} | {
-        f"{name}@@ALLOT_0.1" for name in functions
+    added = {"allot_is_guest", "allot_update"}
+    assert defined_symbols("--dynamic", SHARED) == {"ALLOT_0.1", "ALLOT_0.2"} | {
+        f"{name}@@ALLOT_{'0.2' if name in added else '0.1'}" for name in functions
     }
     assert defined_symbols(STATIC) == functions
 

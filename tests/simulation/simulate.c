@@ -2,12 +2,13 @@
  * policy's invariants after every pass, and compares the work done with a static split and with the ideal.
  *
  * usage: simulate [BURSTS [SEED]]      BURSTS is how many each member runs, on average */
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 
 #include "common/rules/formula.h"
-#include "daemon/ledger/activity.h"
 #include "daemon/memory.h"
+#include "daemon/policy/activity.h"
 #include "tests/unit/invariants.h"
 #include "tests/unit/made_up.h"
 
@@ -52,8 +53,8 @@ struct member {
     struct report sent;
     bool in_flight;
     double cpu, wait; /* nanoseconds since the last sample, and survey */
-    struct process process;
-    struct record record;
+    float waiting;
+    struct activity activity;
 };
 
 struct simulation {
@@ -104,7 +105,7 @@ static bool acts(struct member *member, bool behind, uint64_t now, uint64_t dela
 
 static void run_member(struct member *member, bool starts_phase, uint64_t now)
 {
-    unsigned granted = member->process.threads;
+    unsigned granted = member->activity.threads;
     if (member->kind == POOL) {
         member->applied = granted;
         bool noticed_idle = acts(member, !member->bursting && member->sent.demand, now, POOL_NOTICES_IDLE);
@@ -126,11 +127,12 @@ static void measure(struct simulation *simulation)
     for (unsigned i = 0; i < simulation->count; i++) {
         struct member *member = &simulation->members[i];
         if (surveys) {
-            member->process.activity.meter.waiting = (float)(member->wait / SECOND);
+            member->waiting = (float)(member->wait / SECOND);
             member->wait = 0;
         }
-        activity_sample(&member->process, &simulation->policy.grants[i], (uint64_t)member->cpu,
-                        simulation->now, SAMPLE_PERIOD);
+        activity_sample(&member->activity, &simulation->policy.grants[i],
+                        &(struct measurement){simulation->now, SAMPLE_PERIOD,
+                                              (float)(member->cpu / SAMPLE_PERIOD), member->waiting});
         member->cpu = 0;
     }
     simulation->sample_due += SAMPLE_PERIOD;
@@ -153,8 +155,7 @@ static bool lend(struct simulation *simulation)
     struct load load = {simulation->usages};
     bool load_changed = false, changed = false;
     for (unsigned i = 0; i < simulation->count; i++) {
-        struct usage usage =
-            activity_usage(&(struct seat){&simulation->members[i].process}, &policy->grants[i]);
+        struct usage usage = activity_usage(&simulation->members[i].activity, &policy->grants[i], false);
         const struct usage *last = &simulation->usages[i];
         load_changed |= usage.need != last->need || usage.lasting != last->lasting ||
                         usage.demand != last->demand || usage.applied != last->applied;
@@ -167,12 +168,10 @@ static bool lend(struct simulation *simulation)
     require(simulation, broken_lending_rule(policy, &load));
     require(simulation, broken_placement_rule(policy));
     for (unsigned i = 0; i < simulation->count; i++) {
-        struct process *process = &simulation->members[i].process;
-        unsigned last = process->threads;
-        activity_account(process, simulation->now);
-        process->loan = policy->grants[i].lent.count;
-        process->threads = policy->grants[i].guaranteed + process->loan;
-        changed |= process->threads != last;
+        struct activity *activity = &simulation->members[i].activity;
+        const struct grant *grant = &policy->grants[i];
+        changed |= activity->threads != grant->guaranteed + grant->lent.count;
+        activity_granted(activity, grant->guaranteed + grant->lent.count, grant->lent.count, simulation->now);
     }
     return changed;
 }
@@ -212,7 +211,7 @@ static void step(struct simulation *simulation)
     for (unsigned i = 0; i < simulation->count; i++) {
         struct member *member = &simulation->members[i];
         if (member->in_flight)
-            activity_report(&member->process, &member->sent, now);
+            activity_report(&member->activity, &member->sent, now);
         member->in_flight = false;
         bool starts_phase = now >= member->phase_ends;
         if (starts_phase)
@@ -240,10 +239,9 @@ static void start(struct simulation *simulation, uint64_t seed)
         member->seed = random_below(&seed, UINT_MAX);
         member->bursting = random_below(&seed, PAUSE_PER_BURST + 1); /* the first step turns this over */
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): policy_budget() has made the grants
-        member->applied = member->process.threads = simulation->policy.grants[i].budget;
-        member->process.stored.record = &member->record;
-        member->process.activity.accounted_at = member->process.activity.worked_at = simulation->now;
-        demand_start(&member->process.activity.demand, simulation->now);
+        member->applied = member->activity.threads = simulation->policy.grants[i].budget;
+        member->activity.accounted_at = member->activity.worked_at = simulation->now;
+        demand_start(&member->activity.demand, simulation->now);
         simulation->claims[i].running = member->kind == FIXED ? member->applied : 0;
     }
 }

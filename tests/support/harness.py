@@ -138,10 +138,10 @@ class Bed(contextlib.AbstractContextManager):
         shutil.rmtree(self.directory)
         assert daemon_status == 0 and "Sanitizer" not in log and "runtime error" not in log, log
 
-    def start_daemon(self, topology=None, config="", descriptors=None):
+    def start_daemon(self, topology=None, config="", descriptors=None, wrapper=()):
         """Starts allotd on this machine, or on a topology file, and waits until it answers."""
         self.config.write_text(config)
-        command = ["prlimit", f"--nofile={descriptors}"] if descriptors else []
+        command = ["prlimit", f"--nofile={descriptors}"] if descriptors else list(wrapper)
         command += [ALLOTD, "--socket", self.socket, "--config", self.config]
         with self.log.open("a") as log:
             self.daemon = self.start(*command, *(["--topology", topology] if topology else []), stderr=log)

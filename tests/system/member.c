@@ -1,5 +1,7 @@
 /* A program on liballot that tests drive: one command a line in, one number a line out. */
 #include <allot.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -78,10 +80,84 @@ static long leave_child_behind(void)
     return child;
 }
 
+static void *join_and_store(void *result)
+{
+    *(long *)result = join(0);
+    return NULL;
+}
+
+static long join_on_small_stack(void)
+{
+    long result = -1;
+    pthread_t thread;
+    pthread_attr_t small;
+    pthread_attr_init(&small);
+    pthread_attr_setstacksize(&small, PTHREAD_STACK_MIN > 32768 ? PTHREAD_STACK_MIN : 32768);
+    return pthread_create(&thread, &small, join_and_store, &result) || pthread_join(thread, NULL) ? -1
+                                                                                                  : result;
+}
+
+/* As a program does that turns into a daemon. Returns the last file's descriptor. */
+static long replace_descriptors(void)
+{
+    int fd = STDERR_FILENO;
+    for (int other = fd + 1; other < 64; other++)
+        close(other);
+    while (fd >= 0 && fd < 63)
+        fd = open("log", O_WRONLY | O_CREAT | O_APPEND, 0600);
+    return fd;
+}
+
+static long join_without_stderr(void)
+{
+    int input = dup(STDIN_FILENO);
+    close(STDIN_FILENO);
+    close(STDERR_FILENO);
+    long taken = join(0) || fcntl(STDIN_FILENO, F_GETFD) >= 0 || fcntl(STDERR_FILENO, F_GETFD) >= 0;
+    dup2(input, STDIN_FILENO);
+    return taken;
+}
+
+static long say(const char *command, unsigned number)
+{
+    char device[16];
+    snprintf(device, sizeof device, "%u", number);
+    allot_request request = {sizeof request, .flags = ALLOT_NO_LOANS};
+    if (strcmp(command, "pick") == 0)
+        request.device = device;
+    else if (strcmp(command, "rank") == 0)
+        request.flags |= ALLOT_HAS_RANK;
+    else
+        request.flags |= ALLOT_PROVISIONAL;
+    request.rank = number;
+    return member ? allot_update(member, &request) : allot_join(&request, &member);
+}
+
+/* The child takes over the commands until it is told to "end". Both answer with its pid. */
+static long hand_over_to_child(void)
+{
+    pid_t child = fork();
+    return child == 0 ? getpid() : waitpid(child, NULL, 0);
+}
+
 static long obey(const char *command, unsigned number)
 {
     if (strcmp(command, "join") == 0)
         return join(number);
+    if (strcmp(command, "load") == 0 || strcmp(command, "pick") == 0 || strcmp(command, "rank") == 0)
+        return say(command, number);
+    if (strcmp(command, "guest") == 0)
+        return allot_is_guest(member);
+    if (strcmp(command, "child") == 0)
+        return hand_over_to_child();
+    if (strcmp(command, "end") == 0)
+        _exit(0);
+    if (strcmp(command, "small") == 0)
+        return join_on_small_stack();
+    if (strcmp(command, "daemonise") == 0)
+        return replace_descriptors();
+    if (strcmp(command, "closed") == 0)
+        return join_without_stderr();
     if (strcmp(command, "threads") == 0)
         return allot_threads(member);
     if (strcmp(command, "budget") == 0)

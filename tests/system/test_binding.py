@@ -8,7 +8,7 @@ from subprocess import PIPE
 
 import pytest
 from support import topology
-from support.harness import ALLOT, cpu_list, on_device, wait_until
+from support.harness import ALLOT, MEMBER, cpu_list, on_device, wait_until
 
 EVERY_CPU = os.sched_getaffinity(0)
 RANKS = "for rank in 0 1; do LOCAL_RANK=$rank LOCAL_WORLD_SIZE=2 {} & done; wait"
@@ -24,12 +24,6 @@ for line in sys.stdin:
         thread.start()
         started = thread.native_id
     print(started, flush=True)
-"""
-
-SPAWNS = """
-import multiprocessing, time
-for _ in range(3):
-    multiprocessing.get_context("spawn").Process(target=time.sleep, args=(600,)).start()
 """
 
 
@@ -86,11 +80,15 @@ def test_ranks_are_bound_apart_and_their_launcher_stays_wide(machine, flags, scr
     wait_for_masks(EVERY_CPU, job.pid)
 
 
-def test_spawned_processes_are_ranks_as_far_as_declared(node):
-    node.start(ALLOT, "run", "--ranks", 2, "--", sys.executable, "-c", SPAWNS)
-    ranks = ranks_of(node, 2)
-    assert [rank["devices"] for rank in ranks] == [[topology.address(0)], [topology.address(1)]]
-    assert all("spawn_main" in rank["command"] for rank in ranks)
+def test_members_that_join_by_themselves_are_bound_at_any_depth(machine):
+    """Nothing in the tree shows the helper that this one is a member: it has no variable of its own."""
+    neighbour = machine.join()
+    member = machine.drive(ALLOT, "run", "--", "sh", "-c", f"sh -c '\"{MEMBER}\"; :'; :")
+    member.ask("join")
+    (pid,) = {entry["pid"] for entry in machine.members()} - {neighbour.pid}
+    wait_for_masks(home_of(machine, pid), pid)
+    member.ask("leave")
+    wait_until(lambda: machine.member(member.pid))
 
 
 def test_a_script_that_hands_out_devices_starts_ranks(node):
@@ -102,9 +100,11 @@ def test_a_script_that_hands_out_devices_starts_ranks(node):
 
 @pytest.mark.parametrize("inherited", [None, 0])
 def test_the_program_in_a_pipeline_is_the_rank_of_the_device_that_its_script_exports(node, inherited):
-    script = "exec > >(tee /dev/null); export CUDA_VISIBLE_DEVICES=1; tee /dev/null | sleep infinity | grep x"
+    script = (
+        "exec > >(tee /dev/null); export CUDA_VISIBLE_DEVICES=1; tee /dev/null | md5sum /dev/zero | grep x"
+    )
     node.start(ALLOT, "run", "--", "bash", "-c", script, env=on_device(inherited), stdin=PIPE)
-    wait_until(lambda: [member["command"] for member in node.members()] == ["sleep infinity"])
+    wait_until(lambda: [member["command"] for member in node.members()] == ["md5sum /dev/zero"])
     assert [(member["devices"], member["budget"]) for member in node.members()] == [
         ([topology.address(1)], 6)
     ]

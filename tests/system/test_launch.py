@@ -1,17 +1,16 @@
-"""`allot run`, `allot env`, and the user's own daemon."""
+"""`allot run` and `allot env`."""
 
 import contextlib
 import os
 import signal
-import socket
-import struct
 import sys
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
 from support import topology
-from support.harness import ALLOT, ALLOTD, Connection, is_running, on_device, wait_until
+from support.harness import ALLOT, ALLOTD, PREFIX, is_running, on_device, wait_until
 
 
 def variables(bed, *flags, env=None):
@@ -52,9 +51,59 @@ def test_run_exports_one_ranks_budget(node, flags, env, count):
 
 def test_a_script_of_unknown_ranks_gets_no_count_without_accelerators(bed):
     bed.start_daemon(config="devices = 0")
-    result = bed.run(ALLOT, "run", "--", "sh", "-c", "echo ${OMP_NUM_THREADS-none}")
-    assert result.stdout == "none\n"
-    assert "--ranks" in result.stderr
+    for flags in ([], ["--static"]):
+        result = bed.run(ALLOT, "run", *flags, "--", "sh", "-c", "echo ${OMP_NUM_THREADS-none}")
+        assert result.stdout == "none\n"
+        assert ("--ranks" in result.stderr) == bool(
+            flags
+        )  # with the hook, Python programs ask for themselves
+
+
+@pytest.mark.parametrize(
+    ("command", "count"),
+    [
+        (["--", "sh", "-c", "printenv OMP_NUM_THREADS"], 1),
+        (["--static", "--", sys.executable, "-c", "import os; print(os.environ['OMP_NUM_THREADS'])"], 1),
+        (["--ranks", 1, "--", "sh", "-c", "printenv OMP_NUM_THREADS"], 6),
+        (["--", "printenv", "OMP_NUM_THREADS"], 6),
+    ],
+    ids=["script", "Python", "one declared rank", "native program"],
+)
+def test_unknown_ranks_are_taken_to_be_one_for_each_device_under_a_limit(node, command, count):
+    node.call("SetCap", uid=os.getuid(), threads=8)
+    assert node.run(ALLOT, "run", *command).stdout == f"{count}\n"
+
+
+def test_the_hook_is_on_the_path_once_and_not_at_all_under_static(node):
+    def python_path(*flags):
+        command = [ALLOT, "run", "--", ALLOT, "run", *flags, "--", "printenv", "PYTHONPATH"]
+        return node.run(*command, env={"PYTHONPATH": "mine::it's"}).stdout
+
+    assert python_path() == f"{PREFIX}/libexec/allot/elastic:mine::it's\n"
+    assert python_path("--static") == "mine::it's\n"
+    script = 'eval "$(allot env)"; printenv PYTHONPATH'
+    assert node.run("sh", "-c", script, env={"PYTHONPATH": "mine::it's"}).stdout == python_path()
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_a_warning_that_nobody_reads_does_not_end_the_launch(node, blocked):
+    reader, writer = os.pipe()
+    os.close(reader)
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGPIPE] if blocked else [])
+    options = {"capture_output": False, "stdout": PIPE, "stderr": writer, "preexec_fn": block}
+    command = ["grep", "-E", "^(Sig[PBI]|ShdPnd)", "/proc/self/status"]
+    result = node.run(ALLOT, "run", "--", *command, env={"OMP_NUM_THREADS": "many"}, **options)
+    assert (result.returncode, result.stdout) == (0, node.run(*command, **options).stdout)
+    os.close(writer)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a PID namespace")
+@pytest.mark.parametrize("flags", [[], ["--report"]])
+def test_a_command_can_fork_in_a_new_pid_namespace(node, flags):
+    result = node.run(
+        "unshare", "-p", ALLOT, "run", *flags, "--", "sh", "-c", "/bin/echo $OMP_NUM_THREADS; :"
+    )
+    assert (result.returncode, result.stdout) == (0, "6\n")
 
 
 @pytest.mark.parametrize("command", ["nohup ./train", "timeout 20 env A=1 ./train", "make -s", "./nested"])
@@ -220,34 +269,6 @@ def test_a_launch_that_reaches_the_daemon_after_its_library_keeps_its_options(li
     assert (member["job"], member["bound"], member["mode"]) == ("late", False, "elastic")
 
 
-@pytest.mark.skipif(os.path.exists("/run/allot"), reason="a system daemon would be used instead")
-def test_racing_launches_start_one_daemon(bed):
-    own = {"ALLOT_SOCKET": None, "XDG_RUNTIME_DIR": bed.directory, "HWLOC_SYNTHETIC": "core:1001 pu:1"}
-    script = "read go; exec allot run -- sleep infinity"
-    jobs = [bed.start("sh", "-c", script, env=own, stdin=PIPE) for _ in range(16)]
-    for job in jobs:
-        job.stdin.close()
-    (path,) = wait_until(lambda: list(bed.directory.glob("allot/*.sock")))
-
-    def connect():
-        with contextlib.suppress(ConnectionRefusedError):
-            return Connection(path)
-
-    with wait_until(connect) as connection:
-        daemon, _, _ = struct.unpack(
-            "3i", connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )
-        try:
-            expected = {job.pid for job in jobs}
-            wait_until(lambda: {member["pid"] for member in connection.call("Status")["members"]} == expected)
-            assert connection.call("Status")["node"]["processors"] == os.cpu_count()
-            assert path.parent.stat().st_mode & 0o777 == 0o700
-            assert b"--idle-exit" in Path(f"/proc/{daemon}/cmdline").read_bytes()
-        finally:
-            os.kill(daemon, signal.SIGTERM)
-            wait_until(lambda: not is_running(daemon))
-
-
 def test_the_daemon_exits_once_idle(bed):
     bed.start_daemon()
     job = bed.join()
@@ -268,6 +289,7 @@ def test_the_daemon_exits_once_idle(bed):
         ([ALLOT, "run", "--ranks"], 2, "needs a value"),
         ([ALLOT, "run", "--threads", 0, "--", "true"], 2, "from 1 to 4096"),
         ([ALLOT, "run", "--threads", 2, "--elastic", "--", "true"], 2, "only one"),
+        ([ALLOT, "run", "--static", "--elastic", "--", "true"], 2, "only one"),
         ([ALLOT, "run", "--", "./no-such-program"], 127, "no-such-program"),
         ([ALLOT, "run", "--", "./node.xml"], 126, "Permission denied"),
         ([ALLOT, "env", sys.executable], 2, "allot run"),

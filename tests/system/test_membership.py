@@ -88,7 +88,6 @@ def test_without_a_daemon_the_users_count_stands_until_one_answers(bed):
     bed.start_node()
     bed.join(on_device(0))
     member.wait_for(3)
-    wait_until(lambda: len(os.listdir(f"/proc/{member.pid}/task")) <= 2)  # a sanitizer may keep a thread
 
 
 def test_a_stopped_daemon_delays_a_join_only_by_its_timeout(node):
@@ -123,3 +122,68 @@ def test_allot_disable_keeps_the_library_off_the_daemon(node):
     member = node.library_member({"ALLOT_DISABLE": 1, "OMP_NUM_THREADS": 40})
     assert member.ask("threads") == 40
     assert not node.members()
+
+
+@pytest.mark.parametrize("daemon", [True, False])
+def test_a_join_fits_a_stack_of_32_kib(bed, daemon):
+    member = (bed.start_node() if daemon else bed).drive(MEMBER, env={"LOCAL_RANK": 1})
+    assert member.ask("small") == 0
+    assert member.ask("threads") >= 1
+
+
+def test_the_library_takes_no_standard_descriptor_that_the_program_has_closed(node):
+    member = node.drive(MEMBER)
+    assert member.ask("closed") == 0
+    assert node.member(member.pid)
+
+
+def test_reports_never_go_into_a_file_that_has_taken_the_fifos_number(node):
+    member = node.drive(MEMBER, cwd=node.directory)
+    member.ask("join")
+    assert member.ask("daemonise") == 63
+    member.ask("fix", 5)
+    wait_until(lambda: node.member(member.pid)["threads"] == 5)
+    member.ask("leave")
+    wait_until(lambda: not node.members())
+    assert (node.directory / "log").read_bytes() == b""
+
+
+def test_a_provisional_member_has_no_device_until_it_picks_one(node):
+    member = node.drive(MEMBER, env=on_device("4,5,6"))
+    member.ask("load")
+    assert (node.member(member.pid)["devices"], node.member(member.pid)["mode"]) == ([], "following")
+    assert member.ask("threads") == 48
+    member.ask("pick", 1)
+    assert (node.member(member.pid)["devices"], member.ask("threads")) == ([topology.address(5)], 6)
+
+
+def test_a_forked_child_is_a_guest_until_it_is_a_rank_and_then_takes_a_provisional_parents_place(node):
+    member = node.drive(ALLOT, "run", "--", MEMBER)
+    member.ask("load")
+    child = member.ask("child")
+    assert (member.ask("guest"), member.ask("threads")) == (1, 1)
+    member.ask("load")
+    assert (member.ask("guest"), member.ask("threads")) == (1, 48)
+    assert [entry["pid"] for entry in node.members()] == [member.pid]
+    member.ask("rank", 3)
+    assert (member.ask("guest"), member.ask("threads")) == (0, 6)
+    assert [(entry["pid"], entry["devices"]) for entry in node.members()] == [(child, [topology.address(3)])]
+    member.ask("end")
+    wait_until(lambda: [entry["pid"] for entry in node.members()] == [member.pid])
+
+
+def test_a_rank_stays_a_member_beside_the_ranks_that_it_starts(node):
+    member = node.drive(ALLOT, "run", "--", MEMBER)
+    member.ask("rank", 0)
+    child = member.ask("child")
+    member.ask("rank", 1)
+    assert [(entry["pid"], entry["rank"]) for entry in node.members()] == [(member.pid, 0), (child, 1)]
+    assert len(node.call("Status")["jobs"]) == 1
+
+
+def test_an_update_ends_a_fixed_count(node):
+    member = node.library_member(on_device(0))
+    member.ask("fix", 5)
+    wait_until(lambda: node.member(member.pid)["mode"] == "fixed")
+    member.ask("pick", 0)
+    assert (member.ask("threads"), node.member(member.pid)["mode"]) == (6, "following")

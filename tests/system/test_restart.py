@@ -1,12 +1,14 @@
 """The ledger across restarts and reloads."""
 
 import contextlib
+import os
+import shutil
 import signal
 import struct
 from pathlib import Path
 
 import pytest
-from support.harness import ALLOT, MEMBER, VarlinkError, on_device, wait_until
+from support.harness import ALLOT, ALLOTD, MEMBER, VarlinkError, on_device, wait_until
 
 KEPT = ("pid", "uid", "job", "job_id", "rank", "devices", "mode", "budget", "threads", "home")
 
@@ -28,10 +30,11 @@ def test_a_restart_keeps_members_budgets_homes_caps_and_reserved_ranks(node, how
     node.run(ALLOT, "env", "--pid", node.start("sleep", "infinity").pid, env=on_device(5), check=True)
     script = "LOCAL_RANK=1 LOCAL_WORLD_SIZE=3 sleep infinity; :"
     node.start(ALLOT, "run", "--ranks", 3, "--name", "train", "--", "sh", "-c", script)
-    wait_until(lambda: len(node.members()) == 4)
+    node.drive(ALLOT, "run", "--name", "inside", "--", MEMBER, env=on_device(6)).ask("join")
+    wait_until(lambda: len(node.members()) == 5)
     node.call("SetCap", job="train", threads=6)
     before = ledger(node)
-    assert len(before[0]) == 6
+    assert len(before[0]) == 7
 
     budget = elastic.ask("threads")
     node.daemon.send_signal(how)
@@ -54,11 +57,14 @@ def test_a_member_that_goes_while_the_daemon_is_dead_is_not_taken_back(node, how
 
 def test_ranks_that_reach_a_late_daemon_before_their_launcher_are_counted_once(node):
     """The job's helper is played by hand, since otherwise the order is a race."""
-    rank = node.drive("sh", "-c", f'LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 "{MEMBER}"; :', env=on_device(0))
+    job = "00000000000000a1"
+    script = f'LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 "{MEMBER}"; :'
+    rank = node.drive("sh", "-c", script, env={"ALLOT_JOB": job, **on_device(0)})
     rank.ask("join")
     wait_until(node.members)
     request = {
         "kind": "run",
+        "job": job,
         "name": "late",
         "ranks": 2,
         "running": 3,
@@ -135,6 +141,69 @@ def test_a_job_whose_state_was_lost_joins_again(node):
         record.unlink()
     node.start_node()
     assert wait_until(lambda: node.member(job.pid))["budget"] == 6
+
+
+def test_a_library_member_whose_record_was_lost_joins_again(node):
+    member, fixed = node.library_member(on_device(0)), node.library_member(on_device(1))
+    fixed.ask("fix", 5)
+    before = ledger(node)
+    node.kill(node.daemon)
+    shutil.rmtree(first_record(node).parent)
+    node.start_node()
+    wait_until(lambda: ledger(node) == before)
+    node.join(on_device(0))
+    member.wait_for(3)
+
+
+def test_a_member_that_was_taken_out_of_the_ledger_stays_out(node):
+    removed, lost = node.library_member(on_device(0)), node.library_member(on_device(1))
+    node.call("Leave", pid=removed.pid)
+    node.kill(node.daemon)
+    shutil.rmtree(first_record(node).parent)
+    node.start_node()
+    wait_until(lambda: node.member(lost.pid))
+    assert not node.member(removed.pid)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda page: shutil.rmtree(page.parent),
+        lambda page: [file.unlink() for file in page.parent.iterdir()],
+        lambda page: os.truncate(page, 0),
+        lambda page: os.truncate(page, 3300),
+    ],
+    ids=["folder deleted", "files deleted", "page emptied", "page cut short"],
+)
+def test_state_that_is_damaged_under_a_running_daemon_is_written_again(node, damage):
+    node.join(on_device(1), name="first")
+    member = node.library_member(on_device(0))
+    node.call("SetCap", uid=12345, threads=3)
+    damage(first_record(node))
+    node.join(on_device(0))
+    member.wait_for(3)
+    wait_until(lambda: "writing it again" in node.log.read_text())
+    before = ledger(node)
+    assert len(before[0]) == 3 and before[1]
+    node.kill(node.daemon)
+    assert ledger(node.start_node()) == before
+
+
+@pytest.mark.parametrize("has_member", [False, True])
+def test_a_daemon_whose_socket_was_replaced_leaves_its_successor_alone(node, has_member):
+    member = node.library_member(on_device(0)) if has_member else None
+    node.pause_daemon()
+    predecessor = node.daemon
+    node.socket.unlink()
+    shutil.rmtree(first_record(node).parent)
+    node.start_node()
+    predecessor.send_signal(signal.SIGCONT)
+    if member:
+        wait_until(lambda: node.member(member.pid))
+    else:
+        predecessor.terminate()
+    assert predecessor.wait(20) == 0
+    assert node.join() and node.run(ALLOTD, "--socket", node.socket).returncode == 2
 
 
 def test_a_reload_applies_a_good_file_and_keeps_the_settings_on_a_bad_one(node):

@@ -168,6 +168,7 @@ def test_exports_are_plain_counts_that_outrank_nothing(node):
     environment, _ = exported(node, env={"POLARS_MAX_THREADS": 17})
     added = {name: value for name, value in environment.items() if name not in node.environment}
     assert (added.pop("POLARS_MAX_THREADS"), added.pop("MKL_DYNAMIC")) == ("17", "FALSE")
+    assert added.pop("ALLOT_JOB") and added.pop("PYTHONPATH")
     assert set(added.values()) == {"6"}
     steering = {"OMP_PROC_BIND", "OMP_PLACES", "OMP_DYNAMIC", "GOMP_CPU_AFFINITY", "LD_PRELOAD"}
     read_as_something_else = {"NPROC", "NUMBA_NUM_THREADS"}
@@ -177,7 +178,7 @@ def test_exports_are_plain_counts_that_outrank_nothing(node):
 
 def test_a_script_of_unknown_ranks_gets_no_count_without_accelerators(bed):
     topology.serve(bed, devices=0)
-    result = bed.run("allot", "run", "--", "sh", "-c", "echo ${OMP_NUM_THREADS-unset}")
+    result = bed.run("allot", "run", "--static", "--", "sh", "-c", "echo ${OMP_NUM_THREADS-unset}")
     assert result.stdout == "unset\n"
     assert ["--ranks" in line for line in result.stderr.splitlines()] == [True]
 

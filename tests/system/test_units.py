@@ -94,7 +94,7 @@ def test_the_prolog_prints_what_slurm_reads_and_the_budget_is_the_tasks(node):
     environment = {"SLURM_TASK_PID": task.pid, "CUDA_VISIBLE_DEVICES": 3, "PATH": "/nonexistent"}
     lines = succeeds(node, PROLOG, env=environment).stdout.splitlines()
     assert "export OMP_NUM_THREADS=6" in lines and all(
-        re.fullmatch(r"export \w+=\w+|unset \w+", line) for line in lines
+        re.fullmatch(r"export \w+=[\w/.-]+|unset \w+", line) for line in lines
     )
     assert node.member(task.pid)["devices"] == [topology.address(3)]
     node.kill(task)

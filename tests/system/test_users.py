@@ -3,11 +3,15 @@
 import contextlib
 import json
 import os
+import select
 import shutil
 import socket
+import struct
+import time
+from pathlib import Path
 
 import pytest
-from support.harness import ALLOT, ALLOTD, VarlinkError, on_device, wait_until
+from support.harness import ALLOT, ALLOTD, BUILD, VarlinkError, on_device, wait_until
 
 ALICE, BOB = 60001, 60002
 STATUS = b'{"method": "io.allot.Broker.Status", "parameters": {"cores": true}}\0'
@@ -123,12 +127,129 @@ def test_descriptors_are_sent_only_once_the_last_ones_are_taken(node):
         assert read_until_refused(connection, "unread replies with descriptors") == 1
 
 
-def test_a_flood_of_reports_waits_its_turn(node):
-    member = node.library_member()
-    member.process.stdin.write("applied 1\n" * 5000 + "leave\n")
-    member.process.stdin.flush()
+def daemon_cpu_seconds(bed):
+    return int(Path(f"/proc/{bed.daemon.pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+def share_of_daemons_time(bed, work):
+    """Repeats `work` until the daemon has spent 0.3 s. A busy machine can only lower the result."""
+    began, before = time.monotonic(), daemon_cpu_seconds(bed)
+    while (spent := daemon_cpu_seconds(bed) - before) < 0.3:
+        work()
+    return spent / (time.monotonic() - began)
+
+
+def test_a_flood_of_reports_gets_a_bounded_share_of_the_daemons_time(node):
+    node.join(kind="run", ranks=1000)
+    with node.connect() as connection:
+        connection.send("Join", pages=True)
+        _, (page, fifo), _, _ = socket.recv_fds(connection.socket, 4096, 2)
+    reports = b"".join(struct.pack("HHI56s", 3, 0, 1 + i % 2, b"") for i in range(64))
+
+    def flood():
+        select.select([], [fifo], [], 20)
+        with contextlib.suppress(BlockingIOError):
+            os.write(fifo, reports)
+
+    assert share_of_daemons_time(node, flood) < 0.5
+    os.close(page), os.close(fifo)
+
+
+def test_calls_get_a_bounded_share_of_the_daemons_time_over_all_connections(node):
+    for _ in range(4):
+        call_as(node, ALICE, "Join", pid=process_of(node, ALICE), request={"kind": "run", "ranks": 1000})
+    with contextlib.ExitStack() as held:
+        sockets = [held.enter_context(connect_as(node, ALICE)).socket for _ in range(32)]
+        for each in sockets:
+            each.sendall(STATUS * 20)
+
+        def drain():
+            for each in select.select(sockets, [], [], 20)[0]:
+                each.recv(1 << 22)
+
+        assert share_of_daemons_time(node, drain) < 0.7
+        assert_bob_is_served(node)
+
+
+def resident_bytes(bed):
+    return int(Path(f"/proc/{bed.daemon.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.skipif("san" in BUILD.name, reason="a sanitizer keeps freed memory")
+def test_unknown_fields_are_neither_kept_nor_stored(node):
+    ballast = {"from_the_future": [{}] * 12000, "environment": {f"V{i}": "" for i in range(900)}}
+    node.join(**ballast)
+    before = resident_bytes(node)
+    for _ in range(20):
+        node.join(**ballast)
+    assert resident_bytes(node) - before < 4 << 20
+    assert max(page.stat().st_size for page in node.directory.glob("*.state/*.page")) == 8192
+
+
+def test_the_requests_that_the_ledger_keeps_are_limited_for_each_user(node):
+    request = {"device_nodes": ["n" * 60] * 1000}
+    with pytest.raises(VarlinkError, match="request bytes per user"):
+        for _ in range(140):
+            call_as(node, ALICE, "Join", pid=process_of(node, ALICE), request=request)
     assert_bob_is_served(node)
-    wait_until(lambda: not node.member(member.pid))
+
+
+def test_unfinished_calls_are_limited_for_each_user(bed):
+    bed.start_node(descriptors=4096)
+    with contextlib.ExitStack() as held:
+        connections = [held.enter_context(connect_as(bed, ALICE)) for _ in range(300)]
+        for connection in connections:
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                connection.socket.sendall(b" " * 60000)
+        refused = select.select([connection.socket for connection in connections], [], [], 20)[0]
+        assert b"buffered bytes per user" in refused[0].recv(4096)
+        assert_bob_is_served(bed)
+
+
+def test_a_join_whose_client_has_given_up_is_not_served(node):
+    pid = process_of(node, 0)
+    with node.connect() as watcher:
+        watcher.send("Watch", more=True)
+        assert watcher.reply()["event"] == "ready"
+        node.pause_daemon()
+        with node.connect() as connection:
+            connection.send("Join", pid=pid)
+        node.resume_daemon()
+        patient = node.join()
+        assert watcher.reply()["member"]["pid"] == patient.pid
+
+
+def test_a_jobs_token_counts_only_among_one_users_processes(node):
+    token = {"job": "00000000000000a1"}
+    ids = [
+        call_as(node, user, "Join", pid=process_of(node, user), request=token)["job_id"]
+        for user in (ALICE, BOB, ALICE, BOB)
+    ]
+    assert ids[0] == ids[2] == token["job"] != ids[1] == ids[3]
+    with pytest.raises(VarlinkError, match="NoSuchJob"):
+        call_as(node, BOB, "ListJob", job_id=token["job"])
+
+
+def everything_shown_to(bed, user, pid):
+    with connect_as(bed, user) as connection:
+        replies = [connection.call("Status")]
+        with contextlib.suppress(VarlinkError):
+            replies.append(connection.call("Explain", pid=pid))
+        connection.send("Watch", more=True)
+        return json.dumps([*replies, connection.reply()])
+
+
+@pytest.mark.parametrize("hidepid", [False, True])
+def test_other_users_see_no_more_than_proc_would_show_them(bed, hidepid):
+    hiding = ["unshare", "-m", "sh", "-c", 'mount -t proc -o hidepid=2 proc /proc && exec "$@"', "sh"]
+    bed.start_node(wrapper=hiding if hidepid else [])
+    facts = {"command": "trainer --key secret1", "note": "secret2.py:3"}
+    pid = bed.join(on_device("0,secret3"), user=ALICE, **facts).pid
+    for user in (ALICE, 0):
+        assert all(f"secret{i}" in everything_shown_to(bed, user, pid) for i in (1, 2, 3))
+    shown = everything_shown_to(bed, BOB, pid)
+    assert "secret" not in shown and '"budget": 6' in shown
+    assert ("trainer" in shown, f'"pid": {pid}' in shown) == (not hidepid, not hidepid)
 
 
 def test_running_out_of_descriptors_is_survived(bed):

@@ -1,24 +1,24 @@
 /* From samples to loans, for a measured member that is alone on a node without SMT. */
-#include "daemon/ledger/activity.h"
+#include "daemon/policy/activity.h"
 #include "tests/unit/made_up.h"
 #include "tests/unit/unit.h"
 
 enum { CORES = 16, BUDGET = CORES / 2 };
 
-static struct record record;
-static struct process process = {.stored.record = &record, .threads = BUDGET};
+static struct activity activity = {.threads = BUDGET};
 static struct policy policy;
 static uint64_t now = SECOND;
 
 /* The member keeps its threads busy, and its children `beside` more. Returns its next count. */
 static unsigned sample(unsigned beside)
 {
-    activity_report(&process, &(struct report){REPORT_APPLIED, .applied = process.threads}, now);
+    activity_report(&activity, &(struct report){REPORT_APPLIED, .applied = activity.threads}, now);
     now += SAMPLE_PERIOD;
-    activity_sample(&process, policy.grants, (process.threads + beside) * SAMPLE_PERIOD, now, SAMPLE_PERIOD);
-    struct usage usage = activity_usage(&(struct seat){&process}, policy.grants);
+    activity_sample(&activity, policy.grants,
+                    &(struct measurement){now, SAMPLE_PERIOD, (float)(activity.threads + beside)});
+    struct usage usage = activity_usage(&activity, policy.grants, false);
     policy_lend(&policy, &(struct load){&usage});
-    return process.threads = BUDGET + policy.grants->lent.count;
+    return activity.threads = BUDGET + policy.grants->lent.count;
 }
 
 static void a_waking_child_costs_a_borrower_one_core_of_its_own_home(void **state)
@@ -26,7 +26,7 @@ static void a_waking_child_costs_a_borrower_one_core_of_its_own_home(void **stat
     (void)state;
     const struct claim claim = {.device = NO_DEVICE, .scope = -1};
     policy_budget(&policy, made_up_node((struct shape){1, CORES, 1, 0}), &claim, 1, NULL, 0);
-    demand_start(&process.activity.demand, now);
+    demand_start(&activity.demand, now);
     for (int round = 0; round < 10; round++) {
         for (int quiet = 0; quiet < 50; quiet++)
             sample(0);

@@ -4,6 +4,7 @@
 
 #include "client/lib/membership/join.h"
 #include "common/rules/devices.h"
+#include "common/rules/identity.h"
 #include "common/sys/cgroup.h"
 #include "tests/unit/unit.h"
 
@@ -40,11 +41,13 @@ static unsigned threads(const char *text)
     char json[512] = "";
     for (size_t i = 0; text[i]; i++)
         json[i] = (char)(text[i] == '\'' ? '"' : text[i]);
-    json_t *request = json_loads(json, 0, NULL);
-    assert_non_null(request);
+    json_t *parsed = json_loads(json, 0, NULL);
+    struct request request = EMPTY_REQUEST;
+    assert_null(request_decode(&request, parsed, variable_matters));
     struct admission admission = {0};
-    join_fallback(request, &admission);
-    json_decref(request);
+    join_fallback(&request, &admission);
+    json_decref(parsed);
+    request_clear(&request);
     return admission.threads;
 }
 
@@ -96,6 +99,9 @@ static void confinement_caps_the_sum(void **state)
     assert_int_equal(threads("{'ranks': 2, 'affinity': '8-15'}"), 4);
     quota_millicpus = 4000;
     assert_int_equal(threads("{'ranks': 2}"), 2);
+    assert_int_equal(threads("{'script': true}"), 1);
+    assert_int_equal(threads("{'guessed': true}"), 1);
+    assert_int_equal(threads("{}"), 4);
     quota_millicpus = 500;
     assert_int_equal(threads("{}"), 1);
     quota_millicpus = 0;

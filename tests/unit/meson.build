@@ -2,12 +2,12 @@ policy_checks = declare_dependency(dependencies: policy,
   link_with: static_library('policy_checks', 'invariants.c', 'made_up.c', dependencies: policy))
 
 foreach name, parts : {
-  'activity': [policy_checks, daemon],
+  'activity': policy_checks,
   'demand': policy,
   'fallback': declare_dependency(sources: '../../client/lib/membership/fallback.c', dependencies: common,
     link_args: '-Wl,--wrap=sysconf,--wrap=devices_scan,--wrap=cgroup_read_limits'),
   'kernel_files': common,
-  'launchers': declare_dependency(sources: launcher_sources, dependencies: common),
+  'launchers': common,
   'policy': policy_checks,
 }
   test(name, executable(name + '_test', name + '_test.c', dependencies: [parts, cmocka]), suite: 'unit', timeout: 120)

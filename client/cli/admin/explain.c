@@ -5,8 +5,8 @@
 #include "client/cli/admin/findings.h"
 #include "client/cli/shared/cli.h"
 #include "client/cli/shared/output.h"
+#include "client/lib/membership/gather.h"
 #include "common/sys/process.h"
-#include "proto/request.h"
 
 static const char usage[] = "Usage: allot explain [--json] PID\n"
                             "Shows where a process's budget comes from, and what is slowing it down.\n\n"
@@ -111,10 +111,11 @@ int command_explain(int argc, char **argv)
         cli_fail(EXIT_USAGE, "say which process: allot explain PID");
 
     output_begin();
-    json_t *request = request_gather(pid), *findings = json_array();
+    struct request request = gather_request(pid);
+    json_t *findings = json_array();
     /* In a container, a pid that is not one of its own may be a host pid from allot status. */
-    json_t *reply =
-        cli_call_about("Explain", json_pack("{si sO*}", "pid", pid, "request", request), process_open(pid));
+    json_t *reply = cli_call_about(
+        "Explain", json_pack("{si so*}", "pid", pid, "request", request_encode(&request)), process_open(pid));
     json_object_set_new(reply, "findings", findings);
     bool joined = json_is_true(json_object_get(reply, "joined"));
     struct member member = member_decode(json_object_get(reply, "member"));
@@ -126,7 +127,7 @@ int command_explain(int argc, char **argv)
     if (joined)
         findings_of_member(findings, &member);
     else
-        findings_of_outsider(findings, pid, &member, request);
+        findings_of_outsider(findings, pid, &member, &request);
 
     if (json) {
         output_json(reply);
@@ -135,7 +136,7 @@ int command_explain(int argc, char **argv)
         print_steps(json_object_get(reply, "steps"));
         print_findings(findings);
     }
-    json_decref(request);
+    request_clear(&request);
     json_decref(reply);
     return output_flush();
 }

@@ -72,7 +72,7 @@ static void find_contention(json_t *findings, pid_t pid, int budget)
             runnable, use);
 }
 
-static void find_counts(json_t *findings, const json_t *request, int budget)
+static void find_counts(json_t *findings, const struct request *request, int budget)
 {
     struct identity identity;
     identity_read(&identity, request);
@@ -110,7 +110,7 @@ static double memory_away_from(pid_t pid, int numa)
     return far > 0 ? far / (near + far) : 0;
 }
 
-static void find_distance(json_t *findings, pid_t pid, const char *address, const json_t *request)
+static void find_distance(json_t *findings, pid_t pid, const char *address, const struct request *request)
 {
     struct ledger ledger = {0};
     ledger_load(&ledger, cli_call("Status", json_pack("{sb}", "cores", true)));
@@ -128,9 +128,10 @@ static void find_distance(json_t *findings, pid_t pid, const char *address, cons
     if (numa < 0 || !cpuset_count(&near))
         return; /* no place is better than another */
 
-    const char *affinity = field_text(request, "affinity");
-    if (cpuset_parse(&cpus, affinity) == 0 && cpuset_intersects(&cpus, &far)) {
-        if (cpuset_intersects(&cpus, &near))
+    char affinity[CPUSET_TEXT_SIZE];
+    cpuset_format(&request->affinity, affinity);
+    if (cpuset_intersects(&request->affinity, &far)) {
+        if (cpuset_intersects(&request->affinity, &near))
             add(findings, "numa_unbound", "nothing keeps it on NUMA node %d, where its device %s is", numa,
                 address);
         else
@@ -143,7 +144,8 @@ static void find_distance(json_t *findings, pid_t pid, const char *address, cons
             100 * away, numa);
 }
 
-void findings_of_outsider(json_t *findings, pid_t pid, const struct member *member, const json_t *request)
+void findings_of_outsider(json_t *findings, pid_t pid, const struct member *member,
+                          const struct request *request)
 {
     find_contention(findings, pid, member->budget);
     find_counts(findings, request, member->budget);

@@ -37,7 +37,7 @@ int command_watch(int argc, char **argv)
 
     struct varlink_client client;
     cli_connect(&client);
-    events_subscribe(&client); /* a failure shows in the reply */
+    events_subscribe(&client, 0); /* a failure shows in the reply */
     print_event(cli_reply(&client));
     for (;;) {
         json_t *event;

@@ -45,7 +45,10 @@ static bool places_itself(pid_t pid, pid_t thread)
 {
     char name[32];
     file_read(name, sizeof name, "/proc/%d/task/%d/comm", pid, thread);
-    return text_starts_with(name, "allot-worker");
+    /* A thread that a task starts inherits its worker's name, so the name carries the worker's own id. */
+    return text_starts_with(name, "allot-worker") ||
+           (text_starts_with(name, "allot-w:") &&
+            text_number(name + strlen("allot-w:"), INT32_MAX) == thread);
 }
 
 static bool move_thread(struct move *move, pid_t pid, pid_t thread)
@@ -63,22 +66,14 @@ static bool move_thread(struct move *move, pid_t pid, pid_t thread)
 
 static bool move_tree(struct move *move)
 {
-    struct pid_list tree = {0}, threads = {0};
     bool moved = false;
-    pid_list_add(&tree, move->tracked->pid);
-    for (unsigned next = 0; next < tree.count; next++) {
-        pid_t pid = tree.pids[next];
-        if (next && job_find(move->job, pid))
+    for (struct tree_walk walk = tree_walk_start(move->tracked->pid); tree_walk_next(&walk);) {
+        if (walk.parent && job_find(move->job, walk.pid))
             continue;
-        threads.count = 0;
-        process_list_threads(pid, &threads);
-        for (unsigned i = 0; i < threads.count; i++) {
-            moved |= move_thread(move, pid, threads.pids[i]);
-            thread_list_children(pid, threads.pids[i], &tree);
-        }
+        tree_walk_enter(&walk);
+        for (unsigned i = 0; i < walk.threads.count; i++)
+            moved |= move_thread(move, walk.pid, walk.threads.pids[i]);
     }
-    free(tree.pids);
-    free(threads.pids);
     return moved;
 }
 

@@ -6,9 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "client/cli/shared/cli.h"
 #include "common/sys/file.h"
 
 void rename_self(const char *name)
@@ -29,10 +31,21 @@ void close_all_but(int kept)
     closefrom(fd);
 }
 
+/* After `unshare -p`, the first child is the first process of a new PID namespace, which ends with it. Some
+ * kernels show no inode for that namespace until then. */
+bool may_detach(void)
+{
+    struct stat own, childrens;
+    const char *path = "/proc/self/ns/pid_for_children";
+    if (lstat(path, &childrens) < 0 || stat("/proc/self/ns/pid", &own) < 0)
+        return true;
+    return stat(path, &childrens) == 0 && childrens.st_ino == own.st_ino;
+}
+
 /* A command that found a child it never started could wait for it for ever, hence the two forks. */
 bool detach(int kept)
 {
-    pid_t child = fork();
+    pid_t child = may_detach() ? fork() : -1;
     if (child == 0) {
         sigset_t none;
         sigemptyset(&none);
@@ -46,10 +59,6 @@ bool detach(int kept)
     }
     while (child > 0 && waitpid(child, NULL, 0) < 0 && errno == EINTR)
         ;
-    /* If SIGCHLD is blocked, that child's would stay pending through exec. */
-    sigset_t child_signal;
-    sigemptyset(&child_signal);
-    sigaddset(&child_signal, SIGCHLD);
-    sigtimedwait(&child_signal, NULL, &(struct timespec){0});
+    cli_discard_pending(SIGCHLD);
     return false;
 }

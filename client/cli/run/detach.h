@@ -6,6 +6,9 @@
  * /dev/null as stdio. True in that process. The caller returns only once all of that holds. */
 bool detach(int kept);
 
+/* False where that would leave the command unable to fork. detach() then does nothing. */
+bool may_detach(void);
+
 /* The standard three become /dev/null. */
 void close_all_but(int kept);
 

@@ -14,15 +14,13 @@ static const char *const further_counts[] = {
     "RAYON_NUM_THREADS",      "POLARS_MAX_THREADS", "OPENCV_FOR_THREADS_NUM",
 };
 
-static void remark(const json_t *request, const struct identity *identity, const struct admission *admission)
+static void remark(const struct request *request, const struct identity *identity,
+                   const struct admission *admission)
 {
     const char *variable = identity->ceiling_variable;
     if (identity->ignored_variable)
         cli_warn("ignoring %s=%s, which is not a thread count", identity->ignored_variable,
                  request_variable(request, identity->ignored_variable));
-    if (!admission->threads && !identity->ceiling)
-        cli_warn("no thread count is set, since this script may start any number of ranks; say how many with "
-                 "--ranks N");
     if (!admission->threads || !variable || identity->pin || strcmp(variable, USER_COUNT_VARIABLE) == 0)
         return;
     if (identity->ceiling < admission->available)
@@ -40,7 +38,7 @@ static bool is_users(const char *name)
 }
 
 /* A count that an outer `allot run` or `allot env` exported was for one rank, and may now be too large. */
-static void withdraw(const char *users_count, void (*set)(const char *name, const char *value))
+static void withdraw(const char *users_count, export_fn *set)
 {
     if (!getenv(EXPORTED_VARIABLE))
         return;
@@ -52,8 +50,7 @@ static void withdraw(const char *users_count, void (*set)(const char *name, cons
     set(EXPORTED_VARIABLE, NULL);
 }
 
-void exports_apply(const json_t *request, const struct admission *admission,
-                   void (*set)(const char *name, const char *value))
+void exports_apply(const struct request *request, const struct admission *admission, export_fn *set)
 {
     struct identity identity;
     char count[16], ceiling[16];

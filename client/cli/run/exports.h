@@ -3,7 +3,8 @@
 
 #include "client/lib/membership/join.h"
 
-/* Calls `set` for each; a NULL value removes the variable. Says on stderr where the user's own count matters.
- */
-void exports_apply(const json_t *request, const struct admission *admission,
-                   void (*set)(const char *name, const char *value));
+/* Sets a variable, or prints the line that does. A NULL value removes it. */
+typedef void export_fn(const char *name, const char *value);
+
+/* Also says on stderr where the user's own count matters. */
+void exports_apply(const struct request *request, const struct admission *admission, export_fn *set);

@@ -5,12 +5,16 @@
 
 #include "client/cli/run/detach.h"
 #include "client/cli/run/job.h"
-#include "proto/request.h"
+#include "client/cli/run/own_daemon.h"
+#include "client/lib/membership/gather.h"
 
 /* The helper looks for ranks often while the job is young or changing, and ever more rarely after. */
 #define SHORTEST_PAUSE (10 * MILLISECOND)
 #define LONGEST_PAUSE SECOND
-#define REJOIN_PAUSE (200 * MILLISECOND)
+/* Without a page to sleep on, it looks at its ranks' pages this often. */
+#define POLL_PAUSE (200 * MILLISECOND)
+/* Nothing waits for the helper, so it keeps its place in a daemon's backlog rather than try again. */
+#define PATIENCE (2 * SECOND)
 /* In a settled job most looks are skipped while no process starts. Not all: a rank gets its variables at
  * exec, which takes no new pid. */
 enum { QUIET_LOOK_INTERVAL = 10 };
@@ -34,26 +38,30 @@ static struct tracked *append(struct job *job, struct tracked entry)
     return *end;
 }
 
-struct tracked *job_track(struct job *job, pid_t pid, json_t *request)
+struct tracked *job_track(struct job *job, pid_t pid, struct request *request)
 {
     int pidfd = process_open(pid);
     if (pidfd >= 0)
-        return append(job, (struct tracked){pid, pidfd, request});
-    json_decref(request);
+        return append(job, (struct tracked){pid, pidfd, .request = *request});
+    request_clear(request);
     return NULL;
 }
 
 static void forget_ended(struct job *job)
 {
     for (struct tracked **link = &job->tracked, *tracked; (tracked = *link);) {
-        if (!process_has_ended(tracked->pidfd)) {
+        bool has_left = tracked->joins_itself && tracked->page && page_has(tracked->page, PAGE_ENDED);
+        bool runs = !process_has_ended(tracked->pidfd);
+        if (runs && !has_left) {
             link = &tracked->next;
             continue;
         }
+        if (runs)
+            job_bind(job, tracked); /* gives it back the job's own mask */
         *link = tracked->next;
         page_unmap(tracked->page);
         close(tracked->pidfd);
-        json_decref(tracked->request);
+        request_clear(&tracked->request);
         free(tracked);
     }
 }
@@ -63,30 +71,74 @@ static bool needs_join(const struct tracked *tracked)
 {
     if (!tracked->page)
         return true;
-    return !page_has(tracked->page, PAGE_ENDED) &&
-           (!page_leased(tracked->page) || json_object_get(tracked->request, "execed"));
+    return !page_has(tracked->page, PAGE_ENDED) && (!page_leased(tracked->page) || tracked->request.execed);
 }
 
-/* Returns whether all have joined. A rank waits for the first process, or it would become a job of its own.
- */
+static int connect_daemon(const struct job *job, struct varlink_client *client)
+{
+    char path[SOCKET_PATH_SIZE];
+    return job->starts_daemon ? connect_or_start_daemon(client, PATIENCE, path)
+                              : address_connect(client, PATIENCE, path);
+}
+
+/* Returns whether all have their pages. A member that joins by itself may be refused, since it has not done
+ * so yet with this daemon. */
 static bool join_missing(struct job *job)
 {
+    bool complete = true;
     for (struct tracked *tracked = job->tracked; tracked; tracked = tracked->next) {
+        struct varlink_client client;
+        struct admission admission;
         if (!needs_join(tracked))
             continue;
-        struct admission admission;
-        int error = join_daemon(tracked->request, tracked->pidfd, &admission);
+        if (connect_daemon(job, &client) < 0)
+            return false;
+        int error =
+            join_over(&client, tracked->joins_itself ? NULL : &tracked->request, tracked->pidfd, &admission);
         if (!error) {
             const struct grant_page *previous = tracked->page;
             tracked->page = admission.page;
+            tracked->request.execed = false;
             admission.page = previous;
-            json_object_del(tracked->request, "execed");
+            job->id = tracked->pid == job->root && admission.job ? admission.job : job->id;
         }
         admission_release(&admission);
-        if (error)
+        if (error && error != -EREMOTEIO)
             return false;
+        complete &= !error || tracked->joins_itself;
     }
-    return true;
+    return complete;
+}
+
+/* Tracks the members that have joined by themselves, whenever the pages show that someone has entered the
+ * job. */
+static void list_members(struct job *job)
+{
+    const struct tracked *listed = job->tracked;
+    while (listed && (!listed->page || !page_leased(listed->page)))
+        listed = listed->next;
+    uint32_t arrivals = listed ? atomic_load_explicit(&listed->page->job_arrivals, memory_order_relaxed) : 0;
+    struct varlink_client client;
+    if (arrivals <= 1 || arrivals == job->arrivals || connect_daemon(job, &client) < 0)
+        return;
+    char id[JOB_ID_SIZE];
+    json_t *reply = NULL, *pid;
+    size_t index;
+    int error =
+        varlink_call(&client, "ListJob", json_pack("{s:s}", "job_id", job_id_format(job->id, id)), false, -1);
+    if (!error && ((error = varlink_reply(&client, &reply)) == 0 || error == -EREMOTEIO))
+        job->arrivals = arrivals;
+    json_array_foreach(json_object_get(reply, "pids"), index, pid) {
+        struct request request = EMPTY_REQUEST;
+        if (job_find(job, (pid_t)json_integer_value(pid)))
+            continue;
+        gather_variables(&request, (pid_t)json_integer_value(pid));
+        struct tracked *tracked = job_track(job, (pid_t)json_integer_value(pid), &request);
+        if (tracked)
+            tracked->joins_itself = true;
+    }
+    json_decref(reply);
+    varlink_client_close(&client);
 }
 
 static uint64_t clamp(uint64_t value, uint64_t least, uint64_t most)
@@ -107,7 +159,7 @@ static void serve(struct job *job)
     uint64_t changed_at = clock_now(), look_at = changed_at + SHORTEST_PAUSE;
     int last_pid_file = process_open_last_pid();
     pid_t last_pid = 0;
-    unsigned quiet_looks = 0;
+    unsigned quiet_looks = 0, failures = 0;
     for (forget_ended(job); job->tracked; forget_ended(job)) {
         uint64_t now = clock_now();
         if (now >= look_at) {
@@ -122,35 +174,44 @@ static void serve(struct job *job)
             look_at = now + clamp((now - changed_at) / 10, SHORTEST_PAUSE, LONGEST_PAUSE);
         }
         bool joined = join_missing(job), moved = false;
+        failures = joined ? 0 : failures;
         const struct grant_page *bell = doorbell(job);
         uint32_t moves = bell ? atomic_load_explicit(&bell->job_moves, memory_order_acquire) : 0;
+        list_members(job);
+        joined = joined && join_missing(job);
         for (struct tracked *tracked = job->tracked; tracked; tracked = tracked->next)
             moved |= job_bind(job, tracked);
 
-        uint64_t pause = joined ? clamp(look_at - now, MILLISECOND, LONGEST_PAUSE) : REJOIN_PAUSE;
+        uint64_t pause = joined ? clamp(look_at - now, MILLISECOND, LONGEST_PAUSE) : join_pause(&failures);
         /* Walking a job's threads is not free, so moves that come in a burst are taken together. */
         if (bell && joined && !moved && !page_has(bell, PAGE_ENDED))
             page_wait_for_moves(bell, moves, pause);
         else
             poll(&(struct pollfd){job->tracked->pidfd, POLLIN}, 1,
-                 (int)((moved ? SHORTEST_PAUSE : clamp(pause, 0, REJOIN_PAUSE)) / MILLISECOND));
+                 (int)((!joined ? pause
+                        : moved ? SHORTEST_PAUSE
+                                : clamp(pause, 0, POLL_PAUSE)) /
+                       MILLISECOND));
     }
 }
 
-void helper_start(pid_t root, json_t *request, const struct admission *admission, const struct launch *launch)
+void helper_start(pid_t root, const struct request *request, const struct admission *admission,
+                  bool starts_daemon)
 {
-    struct job job = {.root = root, .launch = *launch};
-    if (!launch->known)
-        job.root_variables = request_gather_variables(root);
+    struct job job = {.id = request->job, .root = root, .starts_daemon = starts_daemon};
+    struct request at_launch = EMPTY_REQUEST;
+    gather_variables(&at_launch, root);
+    job.root_variables = at_launch.environment;
     int pidfd = process_open(root);
     cpuset_get_affinity(root, &job.original);
     if (pidfd >= 0 && detach(pidfd)) {
         rename_self("allot-helper");
-        json_object_set_new(request, "running", json_integer(admission->threads));
-        append(&job, (struct tracked){root, pidfd, request, admission->page});
+        struct tracked *first =
+            append(&job, (struct tracked){root, pidfd, .request = *request, admission->page});
+        first->request.running = (int)admission->threads;
         serve(&job);
         _exit(EXIT_SUCCESS);
     }
-    json_decref(job.root_variables);
+    request_clear(&at_launch);
     close(pidfd);
 }

@@ -1,11 +1,10 @@
-/* A job's detached helper. It finds the job's ranks, enters them in the ledger and keeps them on their CPUs,
- * since only a process's own user may bind it. If it dies, only that stops. */
+/* A job's detached helper. It enters the job's native ranks in the ledger, and keeps every member on its
+ * CPUs, since only a process's own user may bind it. If it dies, only that stops. */
 #pragma once
 
-#include "client/cli/run/launchers.h"
 #include "client/lib/membership/join.h"
 
 /* Leaves a helper for the job whose first process is `root`. Without a page in the admission, the helper goes
- * on asking for one. */
-void helper_start(pid_t root, json_t *request, const struct admission *admission,
-                  const struct launch *launch);
+ * on asking for one. With `starts_daemon`, it starts the user's own daemon again if that dies. */
+void helper_start(pid_t root, const struct request *request, const struct admission *admission,
+                  bool starts_daemon);

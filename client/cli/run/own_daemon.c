@@ -2,13 +2,20 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "client/cli/run/detach.h"
 #include "client/cli/shared/cli.h"
-#include "client/lib/membership/join.h"
+#include "common/sys/clock.h"
+#include "common/sys/cpuset.h"
+#include "common/sys/file.h"
 
 #define START_TIMEOUT (3 * SECOND)
 #define IDLE_SECONDS "10"
@@ -16,6 +23,80 @@
 static bool nobody_listens(int error)
 {
     return error == -ENOENT || error == -ECONNREFUSED;
+}
+
+/* The limits that a long-lived daemon could run into. */
+static const int resources[] = {RLIMIT_NOFILE, RLIMIT_CPU,  RLIMIT_FSIZE,
+                                RLIMIT_AS,     RLIMIT_DATA, RLIMIT_STACK};
+enum { RESOURCE_COUNT = sizeof resources / sizeof *resources };
+
+/* The daemon serves later jobs too, so it sheds what it has from this one, as far as the kernel lets it. */
+static void shed_inheritance(void)
+{
+    static const char *const variables[] = {"NOTIFY_SOCKET",   "LD_PRELOAD",   "HWLOC_XMLFILE",
+                                            "HWLOC_SYNTHETIC", "HWLOC_FSROOT", "HWLOC_CPUID_PATH",
+                                            "HWLOC_COMPONENTS"};
+    for (size_t i = 0; i < sizeof variables / sizeof *variables; i++)
+        unsetenv(variables[i]);
+    struct cpuset everything;
+    memset(&everything, 0xff, sizeof everything);
+    cpuset_set_affinity(0, &everything);
+    sched_setscheduler(0, SCHED_OTHER, &(struct sched_param){0});
+    setpriority(PRIO_PROCESS, 0, 0);
+    for (size_t i = 0; i < RESOURCE_COUNT; i++) {
+        struct rlimit limit;
+        rlim_t ample = resources[i] == RLIMIT_NOFILE  ? 1 << 19
+                       : resources[i] == RLIMIT_STACK ? 8 << 20
+                                                      : RLIM_INFINITY;
+        getrlimit(resources[i], &limit);
+        if (setrlimit(resources[i],
+                      &(struct rlimit){ample, limit.rlim_max > ample ? limit.rlim_max : ample}) < 0)
+            setrlimit(resources[i], &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    }
+}
+
+static int niceness_of(pid_t pid)
+{
+    return sched_getscheduler(pid) == SCHED_IDLE ? PRIO_MAX : getpriority(PRIO_PROCESS, pid);
+}
+
+/* Whether this process could start a daemon that is better off in some way, and worse off in none. */
+static bool can_do_better_than(pid_t daemon)
+{
+    int own_nice = niceness_of(0), nice = niceness_of(daemon);
+    bool better = nice > 0 && own_nice<nice, worse = own_nice> 0 && own_nice > nice;
+    for (size_t i = 0; i < RESOURCE_COUNT; i++) {
+        struct rlimit own, its;
+        if (getrlimit(resources[i], &own) < 0 || prlimit(daemon, resources[i], NULL, &its) < 0)
+            return false;
+        better |= own.rlim_max > its.rlim_max;
+        worse |= own.rlim_max < its.rlim_max;
+    }
+    return better && !worse;
+}
+
+/* Without privileges, a daemon cannot undo the nice value or hard limits of the job that started it. A later
+ * launch that is free of those ends it and starts another, which takes over the ledger. Returns whether it
+ * has ended. */
+static bool end_if_held_back(const struct varlink_client *client)
+{
+    struct ucred peer = {0};
+    char command[PATH_MAX];
+    getsockopt(client->socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    if (peer.pid <= 0 || !can_do_better_than(peer.pid) || !may_detach())
+        return false;
+    /* One that the user or systemd has started is theirs to look after. */
+    ssize_t length = file_read(command, sizeof command, "/proc/%d/cmdline", peer.pid);
+    if (length <= 0 || !memmem(command, length, "--idle-exit", strlen("--idle-exit")) ||
+        kill(peer.pid, SIGTERM) < 0)
+        return false;
+    return poll(&(struct pollfd){.fd = client->socket, .events = POLLIN}, 1, START_TIMEOUT / MILLISECOND) > 0;
+}
+
+bool is_own_daemon(const char *path)
+{
+    const char *chosen = getenv("ALLOT_SOCKET");
+    return !(chosen && *chosen) && strcmp(path, SYSTEM_SOCKET) != 0;
 }
 
 /* Returns a pipe that reads as closed once the daemon has ended, or -1. */
@@ -26,12 +107,7 @@ static int start_daemon(const char *socket_path)
     if (pipe2(life, O_NONBLOCK) < 0)
         return -1;
     if (detach(life[1])) {
-        /* It serves later jobs too, so it must not take this one's for its own. */
-        static const char *const foreign[] = {"NOTIFY_SOCKET",   "LD_PRELOAD",   "HWLOC_XMLFILE",
-                                              "HWLOC_SYNTHETIC", "HWLOC_FSROOT", "HWLOC_CPUID_PATH",
-                                              "HWLOC_COMPONENTS"};
-        for (size_t i = 0; i < sizeof foreign / sizeof *foreign; i++)
-            unsetenv(foreign[i]);
+        shed_inheritance();
         execl(cli_installed_path(program, "allotd"), "allotd", "--socket", socket_path, "--idle-exit",
               IDLE_SECONDS, NULL);
         _exit(EXIT_NO_COMMAND);
@@ -40,11 +116,14 @@ static int start_daemon(const char *socket_path)
     return life[0];
 }
 
-int connect_or_start_daemon(struct varlink_client *client, char path[SOCKET_PATH_SIZE])
+int connect_or_start_daemon(struct varlink_client *client, uint64_t timeout, char path[SOCKET_PATH_SIZE])
 {
-    const char *chosen = getenv("ALLOT_SOCKET");
-    int error = address_connect(client, JOIN_TIMEOUT, path);
-    if (!nobody_listens(error) || (chosen && *chosen))
+    int error = address_connect(client, timeout, path);
+    if (!error && is_own_daemon(path) && end_if_held_back(client)) {
+        varlink_client_close(client);
+        error = -ECONNREFUSED;
+    }
+    if (!nobody_listens(error) || !is_own_daemon(path) || !may_detach())
         return error;
     char own[SOCKET_PATH_SIZE], *name;
     if ((error = address_of_own_daemon(own, true)))
@@ -55,7 +134,7 @@ int connect_or_start_daemon(struct varlink_client *client, char path[SOCKET_PATH
     int directory = open(own, O_RDONLY | O_DIRECTORY | O_CLOEXEC), life = -1, starts = 0;
     *name = '/';
     uint64_t deadline = clock_now() + START_TIMEOUT;
-    while (nobody_listens(error = address_connect(client, JOIN_TIMEOUT, path)) && clock_now() < deadline) {
+    while (nobody_listens(error = address_connect(client, timeout, path)) && clock_now() < deadline) {
         if (life >= 0 && read(life, &(char){0}, 1) == 0) {
             close(life);
             life = -1;
@@ -70,7 +149,7 @@ int connect_or_start_daemon(struct varlink_client *client, char path[SOCKET_PATH
     }
     /* It has only just come up, and everyone who raced is asking at once. */
     if (!error)
-        client->deadline = deadline + JOIN_TIMEOUT;
+        client->deadline = deadline + timeout;
     if (life >= 0)
         close(life);
     close(directory);

@@ -3,55 +3,18 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "client/lib/membership/gather.h"
+#include "common/rules/visible.h"
 #include "common/sys/file.h"
 #include "common/sys/text.h"
 
-bool is_one_of(const char *word, const char *list)
-{
-    size_t length = strlen(word);
-    for (const char *at = list; length && (at = strstr(at, word)); at++)
-        if ((at == list || at[-1] == ' ') && (!at[length] || at[length] == ' '))
-            return true;
-    return false;
-}
-
-bool program_is_shell(const char *path)
-{
-    return is_one_of(basename(path), "sh bash dash zsh ksh csh tcsh fish");
-}
-
 bool program_is_wrapper(const char *path)
 {
-    return is_one_of(basename(path), "env nohup timeout time nice ionice chrt stdbuf setsid taskset numactl");
-}
-
-bool program_is_bystander(const char *path)
-{
-    return is_one_of(basename(path),
-                     "tee ts logger grep sed awk gawk mawk tr cut gzip pv less watch nvidia-smi "
-                     "nvtop rocm-smi amd-smi xpu-smi hl-smi npu-smi");
-}
-
-bool is_assignment(const char *word)
-{
-    size_t length = strspn(word, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_");
-    return length && word[length] == '=';
-}
-
-static bool starts_with_shell_line(const char *path)
-{
-    char head[128], *rest = head + 2;
-    if (file_read(head, sizeof head, "%s", path) < 3 || !text_starts_with(head, "#!"))
-        return false;
-    head[strcspn(head, "\n")] = '\0';
-    for (const char *word; (word = strsep(&rest, " \t\r"));)
-        if (program_is_shell(word))
-            return true;
-    return false;
+    return text_is_one_of(basename(path),
+                          "env nohup timeout time nice ionice chrt stdbuf setsid taskset numactl");
 }
 
 /* Where the shell would find `name`. */
@@ -68,19 +31,44 @@ static bool find_program(const char *name, char path[PATH_MAX])
     return false;
 }
 
-char *const *program_past_wrappers(char *const *argv)
+/* The first word past any wrappers and their arguments that names a program. */
+static char *const *past_wrappers(char *const *argv)
 {
     char path[PATH_MAX];
     if (program_is_wrapper(*argv))
-        while (argv[1] && (program_is_wrapper(*argv) || is_assignment(*argv) || !find_program(*argv, path)))
+        while (argv[1] && (program_is_wrapper(*argv) || !find_program(*argv, path)))
             argv++;
     return argv;
 }
 
-bool program_is_script(const char *name)
+struct launch command_read(char *const *argv)
 {
-    char path[PATH_MAX];
-    /* Version managers such as pyenv stand a script in for each program. */
-    return is_one_of(basename(name), "make gmake just xargs parallel") ||
-           (find_program(name, path) && !strstr(path, "/shims/") && starts_with_shell_line(path));
+    struct launch launch = launch_read(argv);
+    char path[PATH_MAX], head[128], *rest = head + 2;
+    /* Version managers such as pyenv stand a shell script in for each program. */
+    if (launch.launcher || !find_program(*past_wrappers(argv), path) || strstr(path, "/shims/") ||
+        file_read(head, sizeof head, "%s", path) < 3 || !text_starts_with(head, "#!"))
+        return launch;
+    head[strcspn(head, "\n")] = '\0';
+    for (char *word; (word = strsep(&rest, " \t\r"));) {
+        struct launch interpreter = launch_read((char *[]){word, NULL});
+        launch.script |= interpreter.script;
+        launch.python |= interpreter.python;
+    }
+    return launch;
+}
+
+void command_read_wrappers(char *const *argv, struct request *request)
+{
+    struct strings variables = {0};
+    const char *wrapper = "";
+    for (char *const *program = past_wrappers(argv); argv < program; argv++) {
+        wrapper = program_is_wrapper(*argv) ? basename(*argv) : wrapper;
+        gather_variable(&variables, *argv);
+        if (strcmp(wrapper, "taskset") == 0 ? text_is_one_of(*argv, "-c --cpu-list")
+                                            : strcmp(wrapper, "numactl") == 0 && strcmp(*argv, "-C") == 0)
+            cpuset_parse(&request->affinity, argv[1]);
+    }
+    visible_adopt(&request->environment, &variables);
+    free(variables.text);
 }

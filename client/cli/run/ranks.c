@@ -1,31 +1,19 @@
-/* Finds a job's ranks in its process tree, from what any process shows its own user: its command line and the
- * variables that it was started with. Whatever a rank starts is part of it, unless the rank is a launcher. */
+/* Finds the ranks that cannot say what they are: native programs, and Python without the hook. It goes by
+ * what any process shows its own user, which is its command line and the variables that it was started with.
+ * Whatever a rank starts is part of it, unless the rank is a launcher. */
 #include <stdlib.h>
 
 #include "client/cli/run/job.h"
-#include "client/cli/run/programs.h"
+#include "client/lib/membership/gather.h"
 #include "common/rules/identity.h"
+#include "common/rules/launchers.h"
 #include "common/rules/visible.h"
 #include "common/sys/file.h"
-#include "proto/request.h"
 
-enum { MAX_ARGUMENTS = 64, MAX_DEPTH = 32 };
+enum { MAX_ARGUMENTS = 64 };
+#define LEAST_WORK (50 * MILLISECOND)
 
-enum role {
-    PROGRAM,
-    STARTS_OTHERS, /* a shell or a launcher */
-    SPAWNED,       /* by Python's multiprocessing: a loader, or a rank of mp.spawn */
-    BYSTANDER,     /* a filter or a monitor, which inherits a script's exports as its rank does */
-};
-
-struct ancestor {
-    pid_t pid;
-    enum role role;
-    const json_t *variables; /* of the nearest tracked process */
-    unsigned depth;
-};
-
-static enum role role_of(pid_t pid)
+static bool starts_others(pid_t pid)
 {
     char line[4096], *argv[MAX_ARGUMENTS + 1];
     ssize_t length = file_read(line, sizeof line, "/proc/%d/cmdline", pid);
@@ -33,85 +21,75 @@ static enum role role_of(pid_t pid)
     for (ssize_t at = 0; at < length && count < MAX_ARGUMENTS; at += (ssize_t)strlen(line + at) + 1)
         argv[count++] = line + at;
     argv[count] = NULL;
-    if (count && strcmp(argv[count - 1], "--multiprocessing-fork") == 0)
-        return SPAWNED;
-    if (count && program_is_bystander(argv[0]))
-        return BYSTANDER;
     struct launch launch = launch_read(argv);
-    return launch.known || launch.script ? STARTS_OTHERS : PROGRAM;
+    return launch.launcher || launch.script;
+}
+
+/* A script's exports also reach its filters and monitors, such as tee. Those use next to no CPU. */
+static bool does_work(pid_t pid)
+{
+    struct process_stat stat;
+    uint64_t used = process_cpu_time(pid);
+    return used >= LEAST_WORK && process_read_stat(pid, &stat) == 0 && used >= process_age(&stat) / 20;
+}
+
+/* Whether its parent gives each child a different value, as `CUDA_VISIBLE_DEVICES=$i ./train &` in a loop
+ * does. */
+static bool has_own_value(const struct tree_walk *walk, const char *name, const char *value)
+{
+    struct pid_list siblings = {0};
+    unsigned same = 0, different = 0;
+    thread_list_children(walk->parent, walk->parent, &siblings);
+    for (unsigned i = 0; i < siblings.count && same < 2; i++) {
+        struct request sibling = EMPTY_REQUEST;
+        gather_variables(&sibling, siblings.pids[i]);
+        const char *its = request_variable(&sibling, name);
+        same += its && strcmp(its, value) == 0;
+        different += its && strcmp(its, value) != 0;
+        request_clear(&sibling);
+    }
+    free(siblings.pids);
+    return same == 1 && different;
 }
 
 /* A program may set these variables for itself, and then its own subprocesses inherit them. So the child of a
  * plain program is a rank only where its variables speak of several. */
-static bool is_rank(const json_t *variables, const struct ancestor *parent)
+static bool is_rank(const struct job *job, const struct tree_walk *walk, const struct request *own,
+                    const struct request *above)
 {
-    struct identity own, above;
-    identity_read(&own, variables);
-    identity_read(&above, parent->variables);
-    if (own.rank_variable && (own.rank_variable != above.rank_variable || own.rank != above.rank))
-        return parent->role == STARTS_OTHERS || own.ranks > 1 || own.rank > 0;
-    const char *single = visible_single_variable(variables),
-               *inherited = single ? request_variable(parent->variables, single) : NULL;
-    return parent->role == STARTS_OTHERS && single &&
-           !(inherited && strcmp(inherited, request_variable(variables, single)) == 0);
-}
-
-static struct tracked *track_rank(struct job *job, pid_t pid, int rank)
-{
-    json_t *request = request_gather(pid);
-    json_object_set_new(request, "kind", json_string("found"));
-    if (rank >= 0)
-        json_object_set_new(request, "rank", json_integer(rank));
-    return job_track(job, pid, request);
-}
-
-static bool search(struct job *job, const struct ancestor *parent);
-
-static bool examine(struct job *job, pid_t pid, const struct ancestor *parent)
-{
-    if (job_find(job, pid))
+    struct identity identity, inherited;
+    identity_read(&identity, own);
+    identity_read(&inherited, above);
+    bool declared = walk->parent == job->root && above->ranks;
+    if (identity.rank_variable &&
+        (identity.rank_variable != inherited.rank_variable || identity.rank != inherited.rank))
+        return identity.ranks > 1 || identity.rank > 0 || declared || starts_others(walk->parent);
+    const char *single = visible_single_variable(own),
+               *device = single ? request_variable(own, single) : NULL;
+    if (!device || (request_variable(above, single) && strcmp(request_variable(above, single), device) == 0))
         return false;
-    enum role role = role_of(pid);
-    if (role == BYSTANDER)
-        return false;
-    /* mp.spawn marks its ranks in no way, so they are taken for ranks only on the word of --ranks. */
-    if (role == SPAWNED)
-        return !job->launch.known && job->spawned < job->launch.ranks &&
-               track_rank(job, pid, (int)job->spawned++);
-    json_t *variables = request_gather_variables(pid);
-    bool found = is_rank(variables, parent)
-                     ? track_rank(job, pid, -1) != NULL
-                     : search(job, &(struct ancestor){pid, role, parent->variables, parent->depth + 1});
-    json_decref(variables);
-    return found;
+    return (declared || starts_others(walk->parent)) &&
+           (does_work(walk->pid) || has_own_value(walk, single, device));
 }
 
-static bool search(struct job *job, const struct ancestor *parent)
+static bool search_below(struct job *job, const struct tracked *top)
 {
-    struct pid_list threads = {0}, children = {0};
     bool found = false;
-    if (parent->depth < MAX_DEPTH)
-        process_list_threads(parent->pid, &threads);
-    for (unsigned i = 0; i < threads.count; i++)
-        thread_list_children(parent->pid, threads.pids[i], &children);
-    for (unsigned i = 0; i < children.count; i++)
-        found |= examine(job, children.pids[i], parent);
-    free(threads.pids);
-    free(children.pids);
+    for (struct tree_walk walk = tree_walk_start(top->pid); tree_walk_next(&walk);) {
+        if (walk.parent && job_find(job, walk.pid))
+            continue;
+        struct request request = EMPTY_REQUEST;
+        gather_variables(&request, walk.pid);
+        if (walk.parent && is_rank(job, &walk, &request, &top->request)) {
+            request.kind = REQUEST_FOUND;
+            gather_process(&request, walk.pid);
+            found |= job_track(job, walk.pid, &request) != NULL;
+        } else {
+            request_clear(&request);
+            tree_walk_enter(&walk);
+        }
+    }
     return found;
-}
-
-void job_follow_exec(struct job *job)
-{
-    struct tracked *first = job->tracked;
-    if (first->pid != job->root || job->launch.known)
-        return;
-    json_t *variables = request_gather_variables(job->root);
-    if (!json_equal(variables, job->root_variables) &&
-        visible_adopt(first->request, json_object_get(variables, "environment")))
-        json_object_set_new(first->request, "execed", json_true());
-    json_decref(job->root_variables);
-    job->root_variables = variables;
 }
 
 bool job_find_ranks(struct job *job)
@@ -119,13 +97,25 @@ bool job_find_ranks(struct job *job)
     bool found = false;
     for (const struct tracked *tracked = job->tracked; tracked; tracked = tracked->next) {
         struct identity identity;
-        identity_read(&identity, tracked->request);
-        enum role role = role_of(tracked->pid);
-        bool is_root = tracked->pid == job->root;
-        if (is_root && job->launch.ranks)
-            role = STARTS_OTHERS;
-        if (role == STARTS_OTHERS || (is_root && identity.rank < 0))
-            found |= search(job, &(struct ancestor){tracked->pid, role, tracked->request});
+        identity_read(&identity, &tracked->request);
+        if ((tracked->pid == job->root && (identity.rank < 0 || tracked->request.ranks)) ||
+            starts_others(tracked->pid))
+            found |= search_below(job, tracked);
     }
     return found;
+}
+
+void job_follow_exec(struct job *job)
+{
+    struct tracked *first = job->tracked;
+    struct request now = EMPTY_REQUEST;
+    if (first->pid != job->root)
+        return;
+    gather_variables(&now, job->root);
+    const struct strings *before = &job->root_variables;
+    if (now.environment.length && (now.environment.length != before->length ||
+                                   memcmp(now.environment.text, before->text, before->length) != 0))
+        first->request.execed |= visible_adopt(&first->request.environment, &now.environment);
+    free(job->root_variables.text);
+    job->root_variables = now.environment;
 }

@@ -5,34 +5,22 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/cli/shared/cli.h"
 #include "client/cli/shared/events.h"
 #include "client/cli/shared/ledger.h"
 #include "client/cli/shared/output.h"
 #include "common/sys/clock.h"
-#include "common/sys/process.h"
 
 enum { PATIENCE_MS = 100, SETTLE_MS = 500 };
 
 /* Below this, start-up is most of the run and the daemon has hardly sampled it. */
 static const double LEAST_SECONDS = 1;
 
-static bool descends_from(pid_t pid, pid_t ancestor)
+static void note_event(struct job_report *report, json_t *event)
 {
-    struct process_stat stat = {.parent = pid};
-    while (stat.parent != ancestor)
-        if (process_read_stat(stat.parent, &stat) < 0)
-            return false;
-    return true;
-}
-
-static void note_event(struct report *report, json_t *event)
-{
-    json_t *json = json_object_get(event, "member"), *job_id = json_object_get(json, "job_id");
-    struct member member = member_decode(json);
-    /* A job that reached the daemon only after its start is known by its first rank. */
-    if (json && report->command && !report->job_id && descends_from(member.pid, report->command))
-        report->job_id = json_incref(job_id);
-    if (json_equal(job_id, report->job_id)) {
+    json_t *json = json_object_get(event, "member");
+    if (json) {
+        struct member member = member_decode(json);
         char pid[NUMBER_SIZE];
         text_optional(pid, member.pid);
         if (strcmp(field_text(event, "event"), "left") != 0) {
@@ -47,13 +35,13 @@ static void note_event(struct report *report, json_t *event)
     json_decref(event);
 }
 
-void report_connect(struct report *report)
+void report_connect(struct job_report *report)
 {
     char path[SOCKET_PATH_SIZE];
     json_t *first = NULL;
     if (address_connect(&report->client, PATIENCE_MS * MILLISECOND, path) < 0)
         return;
-    if (events_subscribe(&report->client) == 0 && varlink_reply(&report->client, &first) == 0) {
+    if (events_subscribe(&report->client, report->job) == 0 && varlink_reply(&report->client, &first) == 0) {
         /* The first reply proves the subscription, so no event of even the shortest job is missed. */
         note_event(report, first);
     } else {
@@ -62,7 +50,7 @@ void report_connect(struct report *report)
     }
 }
 
-void report_receive(struct report *report)
+void report_receive(struct job_report *report)
 {
     if (report->client.socket < 0)
         return;
@@ -74,7 +62,7 @@ void report_receive(struct report *report)
         varlink_client_close(&report->client);
 }
 
-void report_settle(struct report *report)
+void report_settle(struct job_report *report)
 {
     uint64_t deadline = clock_now() + SETTLE_MS * MILLISECOND;
     if (report->client.socket < 0)
@@ -129,7 +117,7 @@ static double seconds_of(struct timeval time)
     return (double)time.tv_sec + (double)time.tv_usec / 1e6;
 }
 
-void report_print(const struct report *report, const struct rusage *usage, uint64_t ended)
+void report_print(const struct job_report *report, const struct rusage *usage, uint64_t ended)
 {
     double elapsed = (double)(ended - report->started) / SECOND;
     double cpu = seconds_of(usage->ru_utime) + seconds_of(usage->ru_stime);
@@ -146,6 +134,9 @@ void report_print(const struct report *report, const struct rusage *usage, uint6
         fputs("RANK     PID BUDGET THREADS    CPU-S   USE  WAIT-S  LOAN  BUSY MORE THREADS?\n", stderr);
     for (i = 0; i < count; i++)
         print_rank(&ranks[i]);
+    for (i = 0; i < count; i++)
+        if (*ranks[i].note && json_object_get(ranks[i].json, "applied"))
+            cli_warn("process %d (%s): %s", ranks[i].pid, ranks[i].mode, ranks[i].note);
     free(ranks);
 
     if (running)
@@ -156,10 +147,9 @@ void report_print(const struct report *report, const struct rusage *usage, uint6
                 report->client.socket >= 0 ? "none was found" : "no daemon followed the job");
 }
 
-void report_clear(struct report *report)
+void report_clear(struct job_report *report)
 {
     varlink_client_close(&report->client);
-    json_decref(report->job_id);
     json_decref(report->running);
     json_decref(report->ended);
 }

@@ -5,26 +5,30 @@
 
 #include "proto/varlink.h"
 
-struct report {
+struct job_report {
     struct varlink_client client; /* its socket is -1 while there is no daemon */
     pid_t command;                /* the job's first process */
-    json_t *job_id;
+    uint64_t job;
     json_t *running; /* the latest word of each rank, by pid */
     json_t *ended;
     uint64_t started;
 };
 
+/* Forks, and returns in the child, which goes on to join and exec. The parent waits, prints the report, and
+ * ends as the child did. */
+void report_fork(uint64_t job);
+
 /* Subscribes to the daemon's events. Waits at most 100 ms for it, and does without a daemon that is absent.
  */
-void report_connect(struct report *report);
+void report_connect(struct job_report *report);
 
 /* Takes in the events that have arrived. */
-void report_receive(struct report *report);
+void report_receive(struct job_report *report);
 
 /* Call when the command has ended but has not been reaped, so that the daemon can still read its totals.
  * Waits briefly for them. */
-void report_settle(struct report *report);
+void report_settle(struct job_report *report);
 
 /* Prints to standard error. `usage` is the command's, and `ended` the time at which it ended. */
-void report_print(const struct report *report, const struct rusage *usage, uint64_t ended);
-void report_clear(struct report *report);
+void report_print(const struct job_report *report, const struct rusage *usage, uint64_t ended);
+void report_clear(struct job_report *report);

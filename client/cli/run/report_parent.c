@@ -12,10 +12,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "client/cli/run/own_daemon.h"
 #include "client/cli/run/report.h"
 #include "client/cli/run/witness.h"
 #include "client/cli/shared/cli.h"
-#include "client/cli/shared/ledger.h"
+#include "client/lib/membership/join.h"
 #include "common/sys/clock.h"
 #include "common/sys/file.h"
 
@@ -74,16 +75,7 @@ static bool has_executed(pid_t command)
            file_read(theirs, sizeof theirs, "/proc/%d/comm", command) < 0 || strcmp(ours, theirs) != 0;
 }
 
-/* The child names its job, because pids do not hold across PID namespaces. */
-static void learn_job(struct report *report, int job_pipe)
-{
-    char job_id[32] = "";
-    if (read(job_pipe, job_id, sizeof job_id - 1) > 0)
-        report->job_id = json_string(job_id);
-    close(job_pipe);
-}
-
-static noreturn void supervise(struct report *report, int signals)
+static noreturn void supervise(struct job_report *report, int signals)
 {
     /* The other ends of these must see them close when the command closes them. */
     for (int fd = STDIN_FILENO; fd <= STDOUT_FILENO; fd++)
@@ -98,6 +90,10 @@ static noreturn void supervise(struct report *report, int signals)
         if (poll(sources, 2, report->client.socket < 0 ? RECONNECT_MS : -1) == 0)
             report_connect(report);
         stop = forward_signals(signals, report->command, &witness, stop);
+        /* A command that is the first process of a PID namespace cannot end while the witness is a zombie
+         * there. */
+        if (witness.pid > 0 && waitpid(witness.pid, NULL, WNOHANG) > 0)
+            witness.pid = -1;
         /* The command may ignore Ctrl-Z. */
         if (stop && is_stopped(report->command)) {
             suffer(stop);
@@ -124,9 +120,12 @@ static noreturn void supervise(struct report *report, int signals)
     exit(128 + WTERMSIG(status)); /* a container's first process cannot kill itself */
 }
 
-int report_fork(void)
+void report_fork(uint64_t job)
 {
-    struct report report = {.running = json_object(), .ended = json_array()};
+    struct job_report report = {.job = job, .running = json_object(), .ended = json_array()};
+    char path[SOCKET_PATH_SIZE];
+    if (connect_or_start_daemon(&report.client, JOIN_TIMEOUT, path) == 0)
+        varlink_client_close(&report.client);
     report_connect(&report);
 
     sigset_t all, mask;
@@ -135,31 +134,18 @@ int report_fork(void)
     sighandler_t on_child = signal(SIGCHLD, SIG_DFL); /* if it was ignored, the status would be lost */
     int signals = signalfd(-1, &all, SFD_CLOEXEC | SFD_NONBLOCK);
     pid_t parent = getpid();
-    int job_pipe[2];
     report.started = clock_now();
-    if (signals < 0 || pipe2(job_pipe, O_CLOEXEC) < 0 || (report.command = fork()) < 0)
+    if (signals < 0 || (report.command = fork()) < 0)
         cli_fail(EXIT_ERROR, "cannot start the command: %s; try without --report", strerror(errno));
-    if (report.command > 0) {
-        close(job_pipe[1]);
-        learn_job(&report, job_pipe[0]);
+    if (report.command > 0)
         supervise(&report, signals);
-    }
 
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (getppid() != parent)
+    /* The first process of a new PID namespace has no parent that it can see. */
+    if (getppid() != parent && getppid() != 0)
         raise(SIGKILL);
     close(signals);
-    close(job_pipe[0]);
     report_clear(&report);
     signal(SIGCHLD, on_child);
     sigprocmask(SIG_SETMASK, &mask, NULL);
-    return job_pipe[1];
-}
-
-void report_name_job(int job_pipe)
-{
-    json_t *member = cli_own_member();
-    dprintf(job_pipe, "%s", field_text(member, "job_id"));
-    json_decref(member);
-    close(job_pipe);
 }

@@ -1,22 +1,35 @@
 #include "client/cli/shared/cli.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "client/lib/membership/join.h"
 #include "common/sys/clock.h"
 #include "common/sys/text.h"
 #include "proto/address.h"
+
+void cli_discard_pending(int number)
+{
+    sigset_t only;
+    sigemptyset(&only);
+    sigaddset(&only, number);
+    sigtimedwait(&only, NULL, &(struct timespec){0});
+}
 
 __attribute__((format(printf, 1, 0))) static void say(const char *format, va_list arguments)
 {
     char line[1024];
     vsnprintf(line, sizeof line, format, arguments);
+    /* A launch goes on even if nobody reads this, and the command must inherit the signal as it was. */
+    struct sigaction before;
+    sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_IGN}, &before);
     fprintf(stderr, "allot: %s\n", text_copy_inert(line, sizeof line, line));
+    cli_discard_pending(SIGPIPE);
+    sigaction(SIGPIPE, &before, NULL);
 }
 
 void cli_warn(const char *format, ...)
@@ -151,21 +164,6 @@ json_t *cli_reply(struct varlink_client *client)
     if (error)
         cli_fail(EXIT_NO_DAEMON, "%s", cli_connection_trouble(error));
     return parameters;
-}
-
-json_t *cli_own_member(void)
-{
-    struct varlink_client client;
-    char path[SOCKET_PATH_SIZE];
-    json_t *reply = NULL, *member = NULL;
-    if (address_connect(&client, JOIN_TIMEOUT, path) < 0)
-        return NULL;
-    if (varlink_call(&client, "Explain", NULL, false, -1) == 0 && varlink_reply(&client, &reply) == 0 &&
-        json_is_true(json_object_get(reply, "joined")))
-        member = json_incref(json_object_get(reply, "member"));
-    json_decref(reply);
-    varlink_client_close(&client);
-    return member;
 }
 
 json_t *cli_call(const char *method, json_t *parameters)

@@ -24,6 +24,9 @@ void cli_warn(const char *format, ...) __attribute__((format(printf, 1, 2)));
 noreturn void cli_fail(enum exit_status status, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
+/* For a signal of our own making, which would stay pending through exec if the caller had it blocked. */
+void cli_discard_pending(int number);
+
 /* getopt_long() that stops at the first operand, prints `usage` for --help, and fails on a wrong flag. */
 int cli_option(int argc, char **argv, const struct option *options, const char *usage);
 
@@ -49,9 +52,6 @@ json_t *cli_reply(struct varlink_client *client);
 json_t *cli_call(const char *method, json_t *parameters);
 json_t *cli_call_about(const char *method, json_t *parameters, int pidfd);
 
-/* This process's Member, or for a launcher one of its ranks'. NULL if it is in no ledger. Never fails. */
-json_t *cli_own_member(void);
-
 int command_run(int argc, char **argv);
 int command_env(int argc, char **argv);
 int command_status(int argc, char **argv);
@@ -61,12 +61,3 @@ int command_explain(int argc, char **argv);
 int command_watch(int argc, char **argv);
 int command_set(int argc, char **argv);
 int command_metrics(int argc, char **argv);
-
-/* `allot run --elastic`: sets the variables that make Python programs follow their grant, or fails. */
-void elastic_prepare(void);
-
-/* `allot run --report`, called once a daemon has been started if one was needed. It forks and returns in the
- * child, which goes on to join and exec. The parent waits, prints the report, and ends as the child did.
- * The child passes the result to report_name_job() once it has joined. */
-int report_fork(void);
-void report_name_job(int job_pipe);

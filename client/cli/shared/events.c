@@ -2,11 +2,15 @@
 
 #include <errno.h>
 
+#include "proto/request.h"
+
 enum { EVENT_SIZE_LIMIT = 1 << 20 };
 
-int events_subscribe(struct varlink_client *client)
+int events_subscribe(struct varlink_client *client, uint64_t job)
 {
-    return varlink_call(client, "Watch", NULL, true, -1);
+    char id[JOB_ID_SIZE];
+    return varlink_call(client, "Watch", json_pack("{s:s*}", "job_id", job ? job_id_format(job, id) : NULL),
+                        true, -1);
 }
 
 int events_next(struct varlink_client *client, json_t **event)

@@ -3,8 +3,8 @@
 
 #include "proto/varlink.h"
 
-/* Returns 0 or -errno. */
-int events_subscribe(struct varlink_client *client);
+/* To one job's events, or to all if `job` is 0. Returns 0 or -errno. */
+int events_subscribe(struct varlink_client *client, uint64_t job);
 
 /* Gives the caller the next event that has arrived. Returns 0, -EAGAIN if there is none yet, -ECONNRESET at
  * the end of the stream, or another -errno. */

@@ -1,4 +1,5 @@
 /* A budget without a ledger. It cannot know of other jobs, so it assumes that every device has one. */
+#include <argz.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -18,7 +19,7 @@ struct view {
     bool scheduled;
 };
 
-static struct view view_devices(const json_t *request)
+static struct view view_devices(const struct request *request)
 {
     struct device *devices = malloc(MAX_DEVICES * sizeof *devices);
     int count = devices ? devices_scan(devices, PCI_DIRECTORY, NULL, 0) : -1;
@@ -29,7 +30,7 @@ static struct view view_devices(const json_t *request)
         view = (struct view){count, visibility.seen.count, visibility.given.count, visibility.scheduled};
     } else if (count < 0) {
         unsigned listed = visible_listed(request),
-                 nodes = json_array_size(json_object_get(request, "device_nodes"));
+                 nodes = argz_count(request->device_nodes.text, request->device_nodes.length);
         view.seen = listed ? listed : nodes;
         view.devices = larger(view.seen == 1 ? ASSUMED_DEVICES : view.seen, nodes);
     }
@@ -40,23 +41,24 @@ static struct view view_devices(const json_t *request)
 static unsigned quota(void)
 {
     struct cgroup_mounts mounts;
-    struct cgroup_limits limits = {0};
+    struct cgroup_limits *limits = calloc(1, sizeof *limits); /* the caller's stack may be small */
     char *membership = file_load(NULL, "/proc/self/cgroup");
     cgroup_find_mounts(&mounts);
-    if (membership)
-        cgroup_read_limits(&limits, &mounts, membership);
+    if (membership && limits)
+        cgroup_read_limits(limits, &mounts, membership);
+    unsigned cpus =
+        limits && limits->quota_count ? limits->quotas[limits->quota_count - 1].millicpus / 1000 : MAX_CPUS;
     free(membership);
-    return limits.quota_count ? limits.quotas[limits.quota_count - 1].millicpus / 1000 : MAX_CPUS;
+    free(limits);
+    return cpus;
 }
 
-static unsigned affinity_count(const json_t *facts)
+static unsigned affinity_count(const struct cpuset *affinity)
 {
-    struct cpuset affinity;
-    const char *text = json_string_value(json_object_get(facts, "affinity"));
-    return text && cpuset_parse(&affinity, text) == 0 ? cpuset_count(&affinity) : MAX_CPUS;
+    return cpuset_count(affinity) ? cpuset_count(affinity) : MAX_CPUS;
 }
 
-void join_fallback(const json_t *request, struct admission *admission)
+void join_fallback(const struct request *request, struct admission *admission)
 {
     struct identity identity;
     identity_read(&identity, request);
@@ -68,23 +70,24 @@ void join_fallback(const json_t *request, struct admission *admission)
         devices = view.given;
     }
 
-    unsigned started = json_integer_value(json_object_get(request, "ranks"));
-    if (view.seen && json_is_true(json_object_get(request, "rank_per_device")))
+    unsigned started = request->ranks;
+    if (view.seen && request->rank_per_device)
         started = view.seen;
     unsigned ranks = at_least_one(started) * at_least_one(identity.ranks);
-    const char *single = visible_single_variable(request);
-    bool device_each = identity.ranks && single && !identity_inherits(request, single);
+    /* Where its ranks are unknown, there may be one for each device that it sees. */
+    if (!started && identity.rank < 0 && (request->script || request->guessed))
+        ranks = at_least_one(view.seen);
+    bool device_each = identity.ranks && !identity.shares_devices;
     unsigned spread = view.seen ? view.seen : at_least_one(devices);
     unsigned per_device = device_each && devices ? at_least_one(started) : (ranks + spread - 1) / spread;
 
-    unsigned cpus = affinity_count(request);
-    bool cpus_each = identity.ranks && cpus < affinity_count(json_object_get(request, "launcher"));
+    unsigned cpus = affinity_count(&request->affinity);
+    bool cpus_each = identity.ranks && cpus < affinity_count(&request->launcher.affinity);
     unsigned confined = smaller(cpus / (cpus_each ? at_least_one(started) : ranks), quota() / ranks);
     unsigned budget =
         smaller(formula(processors, devices, DEFAULT_DIVISOR, 1, per_device), at_least_one(confined));
 
-    bool unknown_ranks =
-        !view.devices && ranks == 1 && !started && json_is_true(json_object_get(request, "script"));
+    bool unknown_ranks = !view.devices && ranks == 1 && !started && request->script;
     unsigned own = identity.pin ? identity.pin : smaller(identity.ceiling, MAX_THREADS);
     admission->threads = own ? own : unknown_ranks ? 0 : budget;
     admission->available = budget;

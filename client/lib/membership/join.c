@@ -2,9 +2,11 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/rules/formula.h"
+#include "common/sys/text.h"
 
 static unsigned count_in(const json_t *reply, const char *field)
 {
@@ -18,19 +20,28 @@ static int admit(struct admission *admission, const json_t *reply, struct varlin
     admission->available = count_in(reply, "available");
     admission->processors = count_in(reply, "processors");
     admission->guest = json_is_true(json_object_get(reply, "guest"));
-    if (admission->guest)
+    admission->job = job_id_parse(json_string_value(json_object_get(reply, "job_id")));
+    if (admission->guest && !inbox->fd_count)
         return 0;
-    if (inbox->fd_count != 2 || !(admission->page = page_map(inbox->fds[0])))
+    struct stat status;
+    if (inbox->fd_count != (admission->guest ? 1 : 2) || fstat(inbox->fds[0], &status) < 0 ||
+        !(admission->page = page_map(inbox->fds[0])))
         return -EPROTO;
-    admission->reports = inbox->fds[--inbox->fd_count];
+    admission->page_inode = status.st_ino;
+    if (!admission->guest)
+        admission->reports = inbox->fds[--inbox->fd_count];
     return 0;
 }
 
-int join_over(struct varlink_client *client, json_t *request, int pidfd, struct admission *admission)
+int join_over(struct varlink_client *client, const struct request *request, int pidfd,
+              struct admission *admission)
 {
-    *admission = (struct admission){.reports = -1};
-    json_t *reply = NULL, *parameters = json_pack("{s:O, s:b}", "request", request, "pages", true);
-    int error = parameters ? varlink_call(client, "Join", parameters, false, pidfd) : -ENOMEM;
+    *admission = NO_ADMISSION;
+    json_t *reply = NULL;
+    json_t *parameters =
+        request ? json_pack("{s:o, s:b}", "request", request_encode(request), "pages", true) : json_object();
+    int error =
+        parameters ? varlink_call(client, request ? "Join" : "GetPages", parameters, false, pidfd) : -ENOMEM;
     if (!error)
         error = varlink_reply(client, &reply);
     if (error == -EREMOTEIO)
@@ -42,13 +53,10 @@ int join_over(struct varlink_client *client, json_t *request, int pidfd, struct 
     return error;
 }
 
-int join_daemon(json_t *request, int pidfd, struct admission *admission)
+uint64_t join_pause(unsigned *failures)
 {
-    struct varlink_client client;
-    char path[SOCKET_PATH_SIZE];
-    *admission = (struct admission){.reports = -1};
-    int error = address_connect(&client, JOIN_TIMEOUT, path);
-    return error ? error : join_over(&client, request, pidfd, admission);
+    uint64_t longest = *failures < 4 ? JOIN_TIMEOUT << (*failures)++ : SECOND;
+    return longest / 2 + text_hash(clock_now(), &(pid_t){getpid()}, sizeof(pid_t)) % (longest / 2);
 }
 
 void admission_release(struct admission *admission)

@@ -3,6 +3,7 @@
 
 #include "proto/address.h"
 #include "proto/page.h"
+#include "proto/request.h"
 
 #define JOIN_TIMEOUT (100 * MILLISECOND)
 
@@ -11,23 +12,30 @@ struct admission {
     unsigned threads; /* 0 for a script that must not be given a count */
     unsigned available;
     unsigned processors;
+    uint64_t job;
     bool guest;
-    const struct grant_page *page; /* NULL for a guest, and without a daemon */
-    int reports;                   /* the FIFO, or -1 */
-    json_t *refusal;               /* the error's parameters, after -EREMOTEIO */
+    const struct grant_page *page; /* NULL without a daemon, and for most guests */
+    ino_t page_inode;
+    int reports;     /* the FIFO, or -1 */
+    json_t *refusal; /* the error's parameters, after -EREMOTEIO */
 };
 
-/* Joins the caller, or the process behind `pidfd` unless that is -1, and closes the connection. Returns 0 or
- * -errno. Release the admission either way. */
-int join_over(struct varlink_client *client, json_t *request, int pidfd, struct admission *admission);
+#define NO_ADMISSION ((struct admission){.reports = -1})
 
-/* The same on a new connection, within JOIN_TIMEOUT. */
-int join_daemon(json_t *request, int pidfd, struct admission *admission);
+/* Joins the caller, or the process behind `pidfd` unless that is -1, and closes the connection. Without a
+ * request it only fetches the pages of a process that has joined. Returns 0 or -errno. Release the admission
+ * either way. */
+int join_over(struct varlink_client *client, const struct request *request, int pidfd,
+              struct admission *admission);
 
 void admission_release(struct admission *admission);
 
+/* How long to wait before asking again. It doubles up to a second, and is drawn at random, so that processes
+ * which lost their daemon together do not all come back at once. Start `failures` at 0. */
+uint64_t join_pause(unsigned *failures);
+
 /* The user's count if there is one, else the formula from what this process can see. */
-void join_fallback(const json_t *request, struct admission *admission);
+void join_fallback(const struct request *request, struct admission *admission);
 
 /* Whether ALLOT_DISABLE is set. */
 bool join_disabled(void);

@@ -1,37 +1,50 @@
 /* The process's one membership.
  *
- * Readers go through `head.page` and take no lock. `lock` orders the rare things: joining, leaving, fixing,
- * fork, and a late admission. It is never held across a wait longer than JOIN_TIMEOUT. */
+ * Readers go through `head.page` and take no lock. `lock` orders the rare things: joining, updating, leaving,
+ * fixing and fork. It is never held across a wait longer than JOIN_TIMEOUT.
+ *
+ * A thread, the keeper, joins again whenever the process is not in a daemon's ledger: because none answered
+ * at first, or because the daemon has lost its record. */
 #include "client/lib/member.h"
 
 #include <errno.h>
-#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
+#include "client/lib/membership/gather.h"
 #include "client/lib/membership/join.h"
+#include "client/lib/membership/reports.h"
 #include "common/rules/formula.h"
 #include "common/sys/text.h"
-#include "proto/request.h"
 
-#define FIRST_RETRY (100 * MILLISECOND)
-#define LONGEST_RETRY SECOND
 /* A waiter looks again this often even if nothing wakes it: a lease runs out silently. */
 #define LONGEST_WAIT (250 * MILLISECOND)
+#define KEEPER_PERIOD SECOND
+
+/* Readers may hold a page at any time, so each stays mapped until the member is freed. */
+struct mapped_page {
+    const struct grant_page *page;
+    ino_t inode;
+    struct mapped_page *next;
+};
 
 struct allot_member {
     struct member_head head;
     unsigned joins;
+    struct request request;
+    bool admitted; /* a daemon has answered that request */
+    _Atomic bool guest;
     const struct grant_page *granted; /* the daemon's page, or NULL */
-    _Atomic int reports;              /* the FIFO, or -1 */
-    struct report last_manual;        /* the latest applied or fixed count, for a late admission */
+    struct mapped_page *pages;
+    struct reports reports;
+    struct report last_manual; /* the latest applied or fixed count, for the next admission */
 
-    json_t *request; /* kept while `retrier` runs */
-    pthread_t retrier;
-    bool has_retrier;
-    _Atomic bool leaving;
+    pthread_t keeper;
+    bool has_keeper, leaving;
+    pthread_cond_t left;
     struct grant_page own; /* the grant while the daemon's does not apply */
 };
 
@@ -40,7 +53,7 @@ static pthread_once_t fork_handlers_once = PTHREAD_ONCE_INIT;
 static allot_member *current;
 /* The last membership's FIFO. Closing it would drop a leave that the daemon has not read because it is dead.
  */
-static int parted_reports = -1;
+static struct reports parted_reports = {-1};
 
 static void switch_page(allot_member *member, const struct grant_page *page)
 {
@@ -56,72 +69,116 @@ static void run_on_own_count(allot_member *member, unsigned threads)
     switch_page(member, &member->own);
 }
 
-static bool send_report(allot_member *member, const struct report *report)
+/* Takes the admission's page, unless that file is mapped already. NULL if there is none, or no memory. */
+static const struct grant_page *keep_page(allot_member *member, struct admission *admission)
 {
-    /* The descriptor is open for reading too, so this cannot raise SIGPIPE. */
-    int reports = atomic_load_explicit(&member->reports, memory_order_acquire);
-    return reports >= 0 && write(reports, report, sizeof *report) == sizeof *report;
+    struct mapped_page *mapped = admission->page ? member->pages : NULL;
+    while (mapped && mapped->inode != admission->page_inode)
+        mapped = mapped->next;
+    if (!mapped && admission->page && (mapped = malloc(sizeof *mapped))) {
+        *mapped = (struct mapped_page){admission->page, admission->page_inode, member->pages};
+        member->pages = mapped;
+        admission->page = NULL;
+    }
+    return mapped ? mapped->page : NULL;
 }
 
-/* For a report that is not repeated. If the daemon is behind, the oldest ones make room: it needs only the
- * latest. */
-static void send_lasting_report(allot_member *member, const struct report *report)
+static void accept_admission(allot_member *member, struct admission *admission)
 {
-    char oldest[PIPE_BUF];
-    while (!send_report(member, report) && member->reports >= 0 && errno == EAGAIN &&
-           (read(member->reports, oldest, sizeof oldest) > 0 || errno == EAGAIN))
-        ;
-}
-
-static void accept_admission(allot_member *member, const struct admission *admission)
-{
-    if (parted_reports >= 0)
-        close(parted_reports);
-    parted_reports = -1;
-    member->granted = admission->page;
-    atomic_store_explicit(&member->reports, admission->reports, memory_order_release);
+    reports_replace(&parted_reports, -1);
+    member->guest = admission->guest;
+    member->granted = keep_page(member, admission);
+    if (admission->reports >= 0)
+        reports_replace(&member->reports, admission->reports);
+    admission->reports = -1;
     if (member->last_manual.kind)
-        send_report(member, &member->last_manual);
+        reports_send_lasting(&member->reports, &member->last_manual);
     if (member->last_manual.kind == REPORT_FIXED)
         return;
-    if (admission->guest)
-        run_on_own_count(member, at_least_one(admission->threads));
+    if (member->granted)
+        switch_page(member, member->granted);
     else
-        switch_page(member, admission->page);
+        run_on_own_count(member, at_least_one(admission->threads));
 }
 
-/* Exists only while no daemon has answered. */
-static void *retry_join(void *argument)
+/* Called with the lock held, so that fork never copies a connection in flight, and leave never misses one.
+ * Release the admission afterwards. */
+static bool ask_daemon(allot_member *member, struct admission *admission)
+{
+    struct varlink_client client;
+    char path[SOCKET_PATH_SIZE];
+    *admission = NO_ADMISSION;
+    member->admitted = !join_disabled() && address_connect(&client, JOIN_TIMEOUT, path) == 0 &&
+                       join_over(&client, &member->request, -1, admission) == 0;
+    if (member->admitted)
+        accept_admission(member, admission);
+    member->request.running = member->granted ? (int)word_guaranteed(page_word(member->granted)) : -1;
+    return member->admitted;
+}
+
+static bool must_join_again(const allot_member *member)
+{
+    if (!member->admitted || !member->granted)
+        return !member->admitted;
+    /* A guest outlives its member. A member that someone has taken out of the ledger stays out. */
+    if (page_has(member->granted, PAGE_ENDED))
+        return member->guest;
+    return !page_leased(member->granted) || (!member->guest && !reports_are_open(&member->reports));
+}
+
+/* Asked without the lock, so that a daemon that hangs holds up nothing in the program. */
+static bool daemon_answers(void)
+{
+    struct varlink_client client;
+    char path[SOCKET_PATH_SIZE];
+    json_t *reply = NULL;
+    if (address_connect(&client, JOIN_TIMEOUT, path) < 0)
+        return false;
+    bool answers = varlink_call(&client, "org.varlink.service.GetInfo", NULL, false, -1) == 0 &&
+                   varlink_reply(&client, &reply) == 0;
+    json_decref(reply);
+    shutdown(client.socket, SHUT_RDWR); /* a child that was forked meanwhile has a copy */
+    varlink_client_close(&client);
+    return answers;
+}
+
+static void *keep_membership(void *argument)
 {
     allot_member *member = argument;
-    pthread_setname_np(pthread_self(), "allot-join");
-    for (uint64_t pause = FIRST_RETRY;; pause = pause * 2 < LONGEST_RETRY ? pause * 2 : LONGEST_RETRY) {
-        /* allot_leave() sets the flag and then moves the word, so one of the two ends this wait. */
-        uint64_t word = page_word(&member->own);
-        if (!atomic_load(&member->leaving))
-            page_wait(&member->own, word, pause);
-        /* Under the lock, so that fork never copies a connection in flight, and leave never misses one. */
-        pthread_mutex_lock(&lock);
-        struct admission admission = {.reports = -1};
-        bool leaving = atomic_load(&member->leaving);
-        bool admitted = !leaving && join_daemon(member->request, -1, &admission) == 0;
-        if (admitted)
-            accept_admission(member, &admission);
-        else
-            admission_release(&admission);
+    unsigned failures = 0;
+    pthread_setname_np(pthread_self(), "allot-keeper");
+    pthread_mutex_lock(&lock);
+    while (!member->leaving) {
+        failures = must_join_again(member) ? failures : 0;
+        struct timespec until =
+            clock_timespec(clock_now() + (must_join_again(member) ? join_pause(&failures) : KEEPER_PERIOD));
+        pthread_cond_timedwait(&member->left, &lock, &until);
+        if (member->leaving || !must_join_again(member))
+            continue;
         pthread_mutex_unlock(&lock);
-        if (admitted || leaving)
-            return NULL;
+        bool answers = daemon_answers();
+        pthread_mutex_lock(&lock);
+        if (answers && !member->leaving && must_join_again(member)) {
+            struct admission admission;
+            ask_daemon(member, &admission);
+            admission_release(&admission);
+        }
     }
+    pthread_mutex_unlock(&lock);
+    return NULL;
 }
 
-static void start_retrier(allot_member *member, json_t *request)
+static void start_keeper(allot_member *member)
 {
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&member->left, &monotonic);
+    /* Signals must keep going to the program's own threads. */
     sigset_t all, previous;
-    member->request = json_incref(request);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    member->has_retrier = pthread_create(&member->retrier, NULL, retry_join, member) == 0;
+    member->has_keeper = pthread_create(&member->keeper, NULL, keep_membership, member) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
@@ -138,10 +195,11 @@ static void after_fork_in_parent(void)
 static void after_fork_in_child(void)
 {
     if (current) {
-        int reports = atomic_exchange(&current->reports, -1);
-        if (reports >= 0)
-            close(reports);
-        current->has_retrier = false;
+        reports_replace(&current->reports, -1);
+        current->has_keeper = false;
+        current->guest = true;
+        current->granted = NULL;
+        current->last_manual = (struct report){0};
         page_publish(&current->own, 1, 1, NULL);
         atomic_store(&current->head.page, &current->own);
     }
@@ -153,48 +211,60 @@ static void register_fork_handlers(void)
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
-static json_t *describe(const allot_request *wishes)
+/* Copies as much as the caller's version of the struct has. False if it is not valid. */
+static bool read_wishes(allot_request *wishes, const allot_request *given)
 {
-    json_t *request = request_gather(0);
-    if (wishes && wishes->name)
-        request_set_text(request, "name", wishes->name);
-    if (wishes && wishes->threads)
-        json_object_set_new(request, "threads", json_integer(wishes->threads));
-    return request;
+    *wishes = (allot_request){0};
+    if (given && given->size >= offsetof(allot_request, device))
+        memcpy(wishes, given,
+               given->size < sizeof *wishes ? offsetof(allot_request, device) : sizeof *wishes);
+    return !given || (wishes->size && wishes->threads <= MAX_THREADS && wishes->rank < MAX_RANKS);
 }
 
-static allot_member *new_member(const allot_request *wishes)
+static void describe(struct request *request, const allot_request *wishes)
 {
-    json_t *request = describe(wishes);
-    allot_member *member = request ? calloc(1, sizeof *member) : NULL;
-    if (member) {
-        struct admission admission = {.reports = -1};
-        bool disabled = join_disabled();
-        bool admitted = !disabled && join_daemon(request, -1, &admission) == 0;
-        atomic_init(&member->reports, -1);
-        if (admitted) {
-            accept_admission(member, &admission);
-        } else {
-            admission_release(&admission);
-            join_fallback(request, &admission);
-            run_on_own_count(member, admission.threads);
-        }
-        member->head.max_threads = at_least_one(larger(admission.processors, admission.threads));
-        if (!admitted && !disabled)
-            start_retrier(member, request);
+    int running = request->running;
+    request_clear(request);
+    gather_variables(request, 0);
+    gather_process(request, 0);
+    text_copy_inert(request->name, sizeof request->name, wishes->name ? wishes->name : "");
+    text_copy_inert(request->device, sizeof request->device, wishes->device ? wishes->device : "");
+    text_copy_inert(request->note, sizeof request->note, wishes->note ? wishes->note : "");
+    request->running = running;
+    request->threads = (int)wishes->threads;
+    request->rank = wishes->flags & ALLOT_HAS_RANK ? (int)wishes->rank : -1;
+    request->provisional = wishes->flags & ALLOT_PROVISIONAL;
+    request->no_loans = wishes->flags & ALLOT_NO_LOANS;
+}
+
+/* Joins with new wishes, and returns the most threads that the process can ever be granted. */
+static unsigned join_with(allot_member *member, const allot_request *wishes)
+{
+    struct admission admission;
+    describe(&member->request, wishes);
+    if (!ask_daemon(member, &admission) && !member->granted) {
+        join_fallback(&member->request, &admission);
+        member->guest = false;
+        run_on_own_count(member, admission.threads);
     }
-    json_decref(request);
-    return member;
+    admission_release(&admission);
+    if (!member->has_keeper && !join_disabled() && (member->granted || !member->admitted))
+        start_keeper(member);
+    return at_least_one(larger(admission.processors, admission.threads));
 }
 
 int allot_join(const allot_request *request, allot_member **member)
 {
-    if (!member || (request && (request->size < sizeof *request || request->threads > MAX_THREADS)))
+    allot_request wishes;
+    if (!member || !read_wishes(&wishes, request))
         return -EINVAL;
     pthread_once(&fork_handlers_once, register_fork_handlers);
     pthread_mutex_lock(&lock);
-    if (!current)
-        current = new_member(request);
+    if (!current && (current = calloc(1, sizeof *current))) {
+        current->request = EMPTY_REQUEST;
+        current->reports.fd = -1;
+        current->head.max_threads = join_with(current, &wishes);
+    }
     allot_member *joined = current;
     if (joined) {
         joined->joins++;
@@ -202,6 +272,23 @@ int allot_join(const allot_request *request, allot_member **member)
     }
     pthread_mutex_unlock(&lock);
     return joined ? 0 : -ENOMEM;
+}
+
+int allot_update(allot_member *member, const allot_request *request)
+{
+    allot_request wishes;
+    if (!member || !read_wishes(&wishes, request))
+        return -EINVAL;
+    pthread_mutex_lock(&lock);
+    if (member->last_manual.kind == REPORT_FIXED) {
+        member->last_manual = (struct report){0};
+        member->request.running = -1; /* so that the daemon drops that report too */
+        if (member->granted)
+            switch_page(member, member->granted);
+    }
+    join_with(member, &wishes);
+    pthread_mutex_unlock(&lock);
+    return 0;
 }
 
 void allot_leave(allot_member *member)
@@ -212,23 +299,32 @@ void allot_leave(allot_member *member)
     bool last = --member->joins == 0;
     if (last) {
         /* Sent under the lock, so that it precedes any later join by this process. */
-        send_lasting_report(member, &(struct report){.kind = REPORT_LEAVE});
-        if (member->reports >= 0)
-            parted_reports = member->reports;
-        atomic_store(&member->leaving, true);
-        if (member->has_retrier)
-            run_on_own_count(member, 1);
+        reports_send_lasting(&member->reports, &(struct report){.kind = REPORT_LEAVE});
+        if (reports_are_open(&member->reports))
+            reports_replace(&parted_reports, member->reports.fd);
+        member->leaving = true;
+        if (member->has_keeper)
+            pthread_cond_signal(&member->left);
         current = NULL;
     }
     pthread_mutex_unlock(&lock);
     if (!last)
         return;
 
-    if (member->has_retrier)
-        pthread_join(member->retrier, NULL);
-    page_unmap(member->granted);
-    json_decref(member->request);
+    if (member->has_keeper)
+        pthread_join(member->keeper, NULL);
+    for (struct mapped_page *mapped = member->pages, *next; mapped; mapped = next) {
+        next = mapped->next;
+        page_unmap(mapped->page);
+        free(mapped);
+    }
+    request_clear(&member->request);
     free(member);
+}
+
+int allot_is_guest(const allot_member *member)
+{
+    return member->guest;
 }
 
 unsigned allot_threads(const allot_member *member)
@@ -261,7 +357,7 @@ void allot_applied(allot_member *member, unsigned threads)
     pthread_mutex_lock(&lock);
     if (member->last_manual.kind != REPORT_FIXED) {
         member->last_manual = (struct report){.kind = REPORT_APPLIED, .applied = threads};
-        send_lasting_report(member, &member->last_manual);
+        reports_send_lasting(&member->reports, &member->last_manual);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -272,7 +368,7 @@ void allot_fix(allot_member *member, unsigned threads, const char *reason)
     threads = threads ? smaller(threads, MAX_THREADS) : allot_budget(member);
     member->last_manual = (struct report){.kind = REPORT_FIXED, .applied = threads};
     text_copy_inert(member->last_manual.reason, REASON_SIZE, reason ? reason : "");
-    send_lasting_report(member, &member->last_manual);
+    reports_send_lasting(&member->reports, &member->last_manual);
     run_on_own_count(member, threads);
     pthread_mutex_unlock(&lock);
 }
@@ -289,7 +385,7 @@ bool member_cpus(const allot_member *member, struct cpuset *cpus)
 
 bool member_report(allot_member *member, unsigned demand, unsigned applied)
 {
-    return send_report(
-        member,
+    return reports_send(
+        &member->reports,
         &(struct report){.kind = REPORT_DEMAND, .demand = smaller(demand, MAX_THREADS), .applied = applied});
 }

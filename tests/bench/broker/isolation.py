@@ -4,8 +4,9 @@ import os
 import time
 from subprocess import DEVNULL, Popen
 
-from common import PROGRAMS, TWO_CPUS, paired, show
 from support.harness import ALLOT, Bed
+
+from common import PROGRAMS, TWO_CPUS, paired, show
 
 RUN = (ALLOT, "run", "--")
 

@@ -2,8 +2,9 @@
 
 from statistics import median
 
-from common import TWO_CPUS, column, latencies, paired, show
 from support.harness import Bed
+
+from common import TWO_CPUS, column, latencies, paired, show
 
 
 def compare(name, rows, most):

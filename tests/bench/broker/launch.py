@@ -6,8 +6,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-from common import column, cpu_seconds, paired, show
 from support.harness import ALLOT, Bed, wait_until
+
+from common import column, cpu_seconds, paired, show
 
 TRUE, ENV = shutil.which("true"), shutil.which("env")
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from statistics import median
 from subprocess import DEVNULL
 
-from common import column, latencies, paired, percentile, show
 from support import topology
 from support.harness import ALLOTD, BUILD, Bed, wait_until
+
+from common import column, latencies, paired, percentile, show
 
 # As fast as the daemon will take them, reconnecting whenever it refuses.
 FLOOD = """

@@ -1,4 +1,4 @@
-#include "daemon/loop/service.h"
+#include "daemon/service.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "common/rules/formula.h"
-#include "daemon/ledger/limits.h"
 #include "daemon/log.h"
 #include "daemon/loop/publish.h"
 #include "proto/address.h"
@@ -21,6 +20,7 @@ struct service {
     struct broker *broker;
     struct sockaddr_un address;
     bool owns_socket;
+    struct stat socket_file; /* as this daemon made it */
     uint64_t idle_milliseconds;
     unsigned members_in_status;
     uv_signal_t signals[SIGNAL_COUNT];
@@ -32,8 +32,8 @@ static void notify_status(uv_timer_t *timer)
 {
     struct service *service = timer->data;
     const struct ledger *ledger = &service->broker->ledger;
-    service->members_in_status = ledger->seat_count;
-    sd_notifyf(0, "READY=1\nSTATUS=Members: %u, processors: %u, devices: %u", ledger->seat_count,
+    service->members_in_status = ledger->roster.count;
+    sd_notifyf(0, "READY=1\nSTATUS=Members: %u, processors: %u, devices: %u", ledger->roster.count,
                ledger->machine.node->processors, ledger->machine.node->device_count);
 }
 
@@ -55,7 +55,7 @@ static void reload(struct service *service)
     sd_notifyf(0, "RELOADING=1\nMONOTONIC_USEC=%llu", (unsigned long long)(clock_now() / MICROSECOND));
     if (machine_load(&broker->ledger.machine, error)) {
         monitor_node_changed(&broker->monitor);
-        publish_all(&broker->ledger);
+        publish_all(&broker->monitor.publisher);
         log_line(LOG_INFO, "reloaded the settings");
     } else {
         log_line(LOG_ERR, "keeping the old settings: %s", error);
@@ -76,12 +76,12 @@ static void on_before_sleep(uv_prepare_t *handle)
 {
     struct service *service = handle->data;
     struct broker *broker = service->broker;
-    publish_turn(&broker->ledger);
+    publish_all(&broker->monitor.publisher);
     store_prepare(&broker->ledger.store);
-    if (service->members_in_status != broker->ledger.seat_count &&
+    if (service->members_in_status != broker->ledger.roster.count &&
         !uv_is_active((uv_handle_t *)&service->status))
         uv_timer_start(&service->status, notify_status, 200, 0);
-    if (broker->ledger.process_count || broker->server.subscribers)
+    if (broker->ledger.process_count || !LIST_EMPTY(&broker->server.subscribers))
         uv_timer_stop(&service->idle);
     else if (service->idle_milliseconds)
         uv_timer_start(&service->idle, on_idle, service->idle_milliseconds, 0);
@@ -168,6 +168,26 @@ static int open_socket_and_store(struct service *service, const char *path)
     return result < 0 ? -1 : result;
 }
 
+/* The listener keeps the file's inode in use, so no successor's socket can have the same number. */
+static bool has_its_socket(const struct service *service)
+{
+    struct stat status;
+    return lstat(service->address.sun_path, &status) == 0 && status.st_ino == service->socket_file.st_ino &&
+           status.st_dev == service->socket_file.st_dev;
+}
+
+/* Nobody can reach a daemon whose socket is gone. Once it has left, its members find the next one. */
+static bool still_serves(void *context)
+{
+    struct service *service = context;
+    if (!service->owns_socket || has_its_socket(service))
+        return true;
+    log_line(LOG_WARNING, "%s was deleted or replaced; leaving its members to the next daemon",
+             service->address.sun_path);
+    uv_stop(service->status.loop);
+    return false;
+}
+
 static void start_handles(struct service *service, uv_loop_t *loop)
 {
     for (size_t i = 0; i < SIGNAL_COUNT; i++) {
@@ -206,10 +226,14 @@ int service_run(struct broker *broker, const char *socket_path, unsigned idle_se
         return EXIT_BAD_SETUP;
 
     broker->socket_path = service.address.sun_path;
+    lstat(broker->socket_path, &service.socket_file);
     monitor_init(&broker->monitor, loop, ledger);
     monitor_restore(&broker->monitor);
-    ledger->on_event = broker_on_event;
-    ledger->context = broker->server.context = broker;
+    broker->monitor.still_serves = still_serves;
+    broker->monitor.context = &service;
+    broker->monitor.publisher.on_event = broker_on_event;
+    broker->monitor.publisher.context = broker->server.context = broker;
+    broker->server.users = &ledger->users;
     broker->server.serve = broker_serve;
     if (server_start(&broker->server, loop, listener) < 0)
         abort();
@@ -219,9 +243,10 @@ int service_run(struct broker *broker, const char *socket_path, unsigned idle_se
     uv_run(loop, UV_RUN_DEFAULT);
 
     sd_notify(0, "STOPPING=1");
-    if (service.owns_socket)
+    if (service.owns_socket && has_its_socket(&service))
         unlink(broker->socket_path);
     broker->socket_path = NULL;
+    broker->monitor.context = NULL;
     server_stop(&broker->server);
     monitor_stop(&broker->monitor);
     uv_walk(loop, close_handle, NULL);

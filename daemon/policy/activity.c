@@ -1,4 +1,6 @@
-#include "daemon/ledger/activity.h"
+#include "daemon/policy/activity.h"
+
+#include <limits.h>
 
 #include "common/rules/formula.h"
 #include "common/sys/text.h"
@@ -8,52 +10,50 @@
 /* A pool's cores go to pools the moment it is idle, but to other members only after this long. */
 #define POOL_LINGER (250 * MILLISECOND)
 
-static const struct report *last_report(const struct process *process)
+static unsigned pool_demand(const struct activity *activity)
 {
-    return &record_of(process)->last_report;
+    return activity->last_report.kind == REPORT_DEMAND && !activity->stalled ? activity->last_report.demand
+                                                                             : 0;
 }
 
-static unsigned pool_demand(const struct process *process)
+static unsigned applied_by_hand(const struct activity *activity)
 {
-    return last_report(process)->kind == REPORT_DEMAND && !process->activity.stalled
-               ? last_report(process)->demand
-               : 0;
+    return activity->last_report.kind == REPORT_APPLIED ? at_least_one(activity->last_report.applied) : 0;
 }
 
-static unsigned applied_by_hand(const struct process *process)
+static unsigned applied(const struct activity *activity)
 {
-    return last_report(process)->kind == REPORT_APPLIED ? at_least_one(last_report(process)->applied) : 0;
+    return pool_demand(activity) ? activity->last_report.applied : applied_by_hand(activity);
 }
 
-static unsigned applied(const struct process *process)
+void activity_start(struct activity *activity, uint64_t now)
 {
-    return pool_demand(process) ? last_report(process)->applied : applied_by_hand(process);
-}
-
-void activity_start(struct process *process, uint64_t now)
-{
-    struct activity *activity = &process->activity;
-    meter_start(&activity->meter, process->pid, now);
     demand_start(&activity->demand, now);
     activity->accounted_at = activity->worked_at = activity->reported_at = now;
 }
 
-void activity_account(struct process *process, uint64_t now)
+/* Adds the time since the last call to the totals, before a report or a grant changes their rates. */
+static void account(struct activity *activity, uint64_t now)
 {
-    struct activity *activity = &process->activity;
     uint64_t elapsed = now > activity->accounted_at ? now - activity->accounted_at : 0;
     activity->accounted_at += elapsed;
-    activity->loan_seconds += (double)(process->loan * elapsed) / SECOND;
+    activity->loan_seconds += (double)(activity->loan * elapsed) / SECOND;
     activity->pool_time +=
-        smaller(pool_demand(process), larger(process->threads, applied(process))) * elapsed;
-    if (pool_demand(process))
+        smaller(pool_demand(activity), larger(activity->threads, applied(activity))) * elapsed;
+    if (pool_demand(activity))
         activity->active_at = now;
 }
 
-bool activity_report(struct process *process, const struct report *report, uint64_t now)
+void activity_granted(struct activity *activity, unsigned threads, unsigned loan, uint64_t now)
 {
-    struct activity *activity = &process->activity;
-    struct report *last = &record_of(process)->last_report;
+    account(activity, now);
+    activity->threads = threads;
+    activity->loan = loan;
+}
+
+bool activity_report(struct activity *activity, const struct report *report, uint64_t now)
+{
+    struct report *last = &activity->last_report;
     /* In a process that resizes by hand and has a pool too, the measured demand covers both. */
     if (report->kind < last->kind)
         return false;
@@ -61,7 +61,7 @@ bool activity_report(struct process *process, const struct report *report, uint6
     if (report->kind == REPORT_DEMAND && last->kind == REPORT_DEMAND && report->demand == last->demand &&
         report->applied == last->applied)
         return false;
-    activity_account(process, now);
+    account(activity, now);
     if (report->kind == REPORT_DEMAND && !last->kind)
         activity->demand.need = 0;
     struct report checked = {report->kind, smaller(report->demand, MAX_THREADS),
@@ -75,8 +75,8 @@ bool activity_report(struct process *process, const struct report *report, uint6
         activity->worked_at = now;
     }
     *last = checked;
-    activity->pool_lately |= pool_demand(process) > 0;
-    if (applied(process) <= process->threads) {
+    activity->pool_lately |= pool_demand(activity) > 0;
+    if (applied(activity) <= activity->threads) {
         activity->unshed_since = 0;
         activity->barred = false;
     }
@@ -91,20 +91,19 @@ static float load_beside_pool(float used, float pool)
     return rest > 0 ? rest : 0;
 }
 
-void activity_sample(struct process *process, const struct grant *grant, uint64_t cpu, uint64_t now,
-                     uint64_t elapsed)
+void activity_sample(struct activity *activity, const struct grant *grant, const struct measurement *measured)
 {
-    struct activity *activity = &process->activity;
-    activity_account(process, now);
-    float used = (float)cpu / (float)elapsed + activity->meter.unseen;
+    uint64_t now = measured->now, elapsed = measured->elapsed;
+    float used = measured->used;
+    account(activity, now);
     /* Waiting time is as old as the last survey, so it counts only as far as the member still runs. */
-    float waiting = activity->meter.waiting < 8 * used ? activity->meter.waiting : 8 * used;
+    float waiting = measured->waiting < 8 * used ? measured->waiting : 8 * used;
 
-    struct sample sample = {now, used + waiting, grant ? grant->home.count : 0, applied_by_hand(process)};
+    struct sample sample = {now, used + waiting, grant ? grant->home.count : 0, applied_by_hand(activity)};
     sample.loan = grant ? excess(sample.applied, grant->budget) : 0;
-    if (process->threads && sample.load >= 0.85F * (float)process->threads)
+    if (activity->threads && sample.load >= 0.85F * (float)activity->threads)
         activity->saturated_seconds += (double)elapsed / SECOND;
-    if (last_report(process)->kind == REPORT_DEMAND) {
+    if (activity->last_report.kind == REPORT_DEMAND) {
         sample.load = load_beside_pool(used, (float)activity->pool_time / (float)elapsed);
         sample.home = 0;
     }
@@ -117,37 +116,41 @@ void activity_sample(struct process *process, const struct grant *grant, uint64_
         activity->worked_at = now;
     activity->stalled =
         now - activity->worked_at > STALL_TIME ||
-        (last_report(process)->kind == REPORT_DEMAND && now - activity->reported_at > STALL_TIME);
-    if (applied(process) <= process->threads)
+        (activity->last_report.kind == REPORT_DEMAND && now - activity->reported_at > STALL_TIME);
+    if (applied(activity) <= activity->threads)
         activity->unshed_since = 0;
     else if (!activity->unshed_since)
         activity->unshed_since = now;
     activity->barred = activity->unshed_since && now - activity->unshed_since > SHED_TIME;
 }
 
-struct usage activity_usage(const struct seat *seat, const struct grant *grant)
+struct usage activity_usage(const struct activity *activity, const struct grant *grant, bool reserved)
 {
-    const struct process *process = seat->process;
-    const struct activity *activity = &process->activity;
     unsigned measured =
         activity->demand.need == UINT_MAX ? larger(grant->home.count, 1) : activity->demand.need;
     /* While its launcher's tree is busy, a rank may be at work without having been found. */
-    if (seat->reserved)
+    if (reserved)
         return (struct usage){.need = measured && grant->home.count ? grant->budget : 0};
 
-    struct usage usage = {.need = measured, .applied = activity->stalled ? 0 : applied(process)};
-    if (last_report(process)->kind == REPORT_DEMAND) {
-        usage.demand = pool_demand(process);
+    struct usage usage = {.need = measured, .applied = activity->stalled ? 0 : applied(activity)};
+    if (activity->last_report.kind == REPORT_DEMAND) {
+        usage.demand = pool_demand(activity);
         usage.need = larger(smaller(usage.demand, grant->budget), smaller(measured, 1)) + excess(measured, 1);
         usage.lasting = activity->pool_lately ? grant->budget : 0;
-    } else if (applied_by_hand(process)) {
+    } else if (applied_by_hand(activity) && !activity->no_loans) {
         usage.demand = activity->demand.wanted;
         usage.slow = true;
         /* Its home is the first thing that it is lent, so setting that aside would only keep it out. */
         if (usage.demand > grant->budget && !activity->barred)
             usage.need = activity->demand.busy;
     }
-    if (activity->barred)
+    if (activity->barred || activity->no_loans)
         usage.demand = 0;
     return usage;
+}
+
+bool usage_equal(const struct usage *a, const struct usage *b)
+{
+    return a->need == b->need && a->lasting == b->lasting && a->demand == b->demand &&
+           a->applied == b->applied;
 }

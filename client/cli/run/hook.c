@@ -1,0 +1,67 @@
+#include "client/cli/run/hook.h"
+
+#include <argz.h>
+#include <errno.h>
+#include <stdlib.h>
+
+#include "client/cli/shared/cli.h"
+
+/* An enclosing job may have put the hook's folder on PYTHONPATH already. */
+static void set_python_path(const char *hook, bool with_hook, export_fn *set)
+{
+    struct strings path = {0};
+    const char *given = getenv("PYTHONPATH");
+    /* An empty entry stands for the working directory, so those are neither added nor dropped. */
+    size_t length = strlen(hook);
+    bool is_first = given && strncmp(given, hook, length) == 0 && (!given[length] || given[length] == ':');
+    if (is_first == with_hook)
+        return;
+    const char *others = is_first ? given + length + (given[length] == ':') : given;
+    if (with_hook)
+        argz_add(&path.text, &path.length, hook);
+    if (others && *others)
+        argz_add(&path.text, &path.length, others);
+    argz_stringify(path.text, path.length, ':');
+    set("PYTHONPATH", path.text);
+    free(path.text);
+}
+
+static void set_default(const char *name, const char *value, export_fn *set)
+{
+    if (!getenv(name))
+        set(name, value);
+}
+
+/* Idle workers spin for 3 ms in libgomp, 200 ms in libomp and about 100 ms in OpenBLAS. That wastes a lent
+ * core just as its owner returns, and makes an idle member look busy. These bridge the gap between two
+ * operations and little more. */
+static void bound_spinning(export_fn *set)
+{
+    if (!getenv("OMP_WAIT_POLICY")) {
+        set_default("GOMP_SPINCOUNT", "10000", set);
+        set_default("KMP_BLOCKTIME", "1", set); /* milliseconds */
+    }
+    set_default("OPENBLAS_THREAD_TIMEOUT", "20", set); /* 2^20 cycles */
+}
+
+static void set_flag(const char *name, bool on, export_fn *set)
+{
+    if (on || getenv(name))
+        set(name, on ? "1" : NULL);
+}
+
+void hook_apply(enum hook_mode mode, export_fn *set)
+{
+    char installed[PATH_MAX], directory[PATH_MAX];
+    bool found = realpath(cli_installed_path(installed, "../libexec/allot/elastic"), directory);
+    if (found && !strchr(directory, ':'))
+        set_python_path(directory, mode != HOOK_OFF, set);
+    else if (mode != HOOK_OFF)
+        cli_warn("Python programs keep their first count, since %s cannot go on PYTHONPATH: %s", installed,
+                 found ? "install allot under a path without ':'" : "it is missing; reinstall allot");
+    set_flag("ALLOT_STATIC", mode == HOOK_OFF, set);
+    set_flag("ALLOT_ELASTIC", mode == HOOK_BORROWS, set);
+    set_flag("ALLOT_ELASTIC_PID", false, set); /* a resized program may start a job of its own */
+    if (mode == HOOK_BORROWS)
+        bound_spinning(set);
+}

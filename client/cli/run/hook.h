@@ -1,0 +1,8 @@
+/* The variables that make Python load allot's start-up hook, and tell the hook what the job wants. */
+#pragma once
+
+#include "client/cli/run/exports.h"
+
+enum hook_mode { HOOK_OFF, HOOK_FOLLOWS, HOOK_BORROWS };
+
+void hook_apply(enum hook_mode mode, export_fn *set);

@@ -1,0 +1,77 @@
+#include "daemon/api/parameters.h"
+
+#include <stdlib.h>
+
+#include "common/rules/identity.h"
+#include "common/sys/file.h"
+
+void call_reject(struct call *call, const char *parameter)
+{
+    call_fail(call, SERVICE_INTERFACE ".InvalidParameter", json_pack("{s:s}", "parameter", parameter));
+}
+
+void call_deny(struct call *call)
+{
+    call_fail(call, SERVICE_INTERFACE ".PermissionDenied", NULL);
+}
+
+void call_no_such_process(struct call *call, pid_t pid)
+{
+    call_fail(call, "NoSuchProcess", json_pack("{s:i}", "pid", pid));
+}
+
+json_t *call_parameter(const struct call *call, const char *name)
+{
+    json_t *value = json_object_get(call->parameters, name);
+    return json_is_null(value) ? NULL : value;
+}
+
+bool call_number(struct call *call, const char *name, json_int_t minimum, json_int_t maximum,
+                 json_int_t *value)
+{
+    const json_t *given = call_parameter(call, name);
+    bool valid = !given || (json_is_integer(given) && json_integer_value(given) >= minimum &&
+                            json_integer_value(given) <= maximum);
+    if (!valid)
+        call_reject(call, name);
+    else if (given)
+        *value = json_integer_value(given);
+    return valid;
+}
+
+bool call_job_id(struct call *call, uint64_t *value)
+{
+    const json_t *given = call_parameter(call, "job_id");
+    bool valid = !given || (*value = job_id_parse(json_string_value(given)));
+    if (!valid)
+        call_reject(call, "job_id");
+    return valid;
+}
+
+bool call_request(struct call *call, struct request *request)
+{
+    const json_t *given = call_parameter(call, "request");
+    const char *fault = given ? request_decode(request, given, variable_matters) : NULL;
+    if (fault)
+        call_reject(call, fault);
+    return !fault;
+}
+
+/* A pidfd names its process across PID namespaces. 0 if it is none, or the process cannot be seen. */
+static pid_t pid_behind(int pidfd)
+{
+    char text[512];
+    file_read(text, sizeof text, "/proc/self/fdinfo/%d", pidfd);
+    const char *field = strstr(text, "\nPid:");
+    long pid = field ? strtol(field + strlen("\nPid:"), NULL, 10) : 0;
+    return pid > 0 ? (pid_t)pid : 0;
+}
+
+bool call_subject(struct call *call, pid_t *subject)
+{
+    json_int_t pid = call->peer.pid;
+    if (!call_number(call, "pid", 1, INT32_MAX, &pid))
+        return false;
+    *subject = call->fd >= 0 ? pid_behind(call->fd) : (pid_t)pid;
+    return true;
+}
