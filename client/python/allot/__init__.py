@@ -7,6 +7,7 @@ with allot.join() as member:
 """
 
 from allot._executor import Executor
+from allot._loaders import tune_loader
 from allot._member import Member, join
 
-__all__ = ["Executor", "Member", "join"]
+__all__ = ["Executor", "Member", "join", "tune_loader"]

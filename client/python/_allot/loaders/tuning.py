@@ -1,0 +1,93 @@
+"""Stands in for DataLoader.__iter__, and decides which loaders are tuned."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import re
+import sys
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, MapDataPipe, get_worker_info
+
+from _allot.loaders import meter, own_workers, stock
+from _allot.loaders.spare_workers import SpareWorkersEpoch
+from _allot.loaders.tuner import Tuner, say_kept
+
+# These replace the loader that they are given with one of their own making, for the same dataset.
+_REBUILDERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+
+_all = False
+_chosen: dict[int, object] = {}  # the ids of the loaders given to tune_one(), and of their datasets
+_tuners: dict[int, Tuner] = {}  # by the loader's id. A loader is not touched, so it pickles as before.
+
+
+def tune_all() -> None:
+    global _all
+    _all = True
+    _stand_in()
+
+
+def tune_one(loader: Any) -> None:
+    for thing in (loader, loader.dataset):
+        try:
+            _chosen[id(thing)] = weakref.finalize(thing, _chosen.pop, id(thing), None)
+        except TypeError:  # A list cannot be referred to weakly. It is kept, so that its id stays its own.
+            _chosen[id(thing)] = thing
+    _stand_in()
+
+
+@functools.cache
+def _stand_in() -> None:
+    @functools.wraps(stock.iterate)
+    def iterate(loader: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        chosen = _all or id(loader) in _chosen or (caller in _REBUILDERS and id(loader.dataset) in _chosen)
+        return _iterate(loader) if chosen and not get_worker_info() else stock.iterate(loader)
+
+    DataLoader.__iter__ = iterate
+
+
+def _iterate(loader: Any) -> Any:
+    if reason := _reason_to_keep(loader):
+        say_kept(loader, reason)
+        return stock.iterate(loader)
+    tuner = _tuners.get(id(loader))
+    if not tuner:
+        weakref.finalize(loader, _tuners.pop, id(loader), None).atexit = False
+    if not tuner or tuner.own != loader.num_workers:
+        tuner = _tuners[id(loader)] = Tuner(loader)
+    if not tuner.unfit and not tuner.persistent and (handle := tuner.inventory(loader).handle):
+        tuner.keep(loader, f"its dataset holds an open {handle}")
+        tuner.unfit = True
+    if tuner.unfit:
+        return stock.iterate(loader)
+    if not tuner.own:
+        return SpareWorkersEpoch(loader, tuner)
+    wait = meter.begin(sys._getframe().f_code)
+    epoch = own_workers.iterate(loader, tuner)
+    meter.end(wait, 0, tuner.count, not tuner.kept)
+    return epoch
+
+
+def _reason_to_keep(loader: Any) -> str | None:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < stock.OLDEST_RELEASE:
+        return f"PyTorch {torch.__version__} is too old"
+    if isinstance(loader.dataset, IterableDataset):
+        return "an iterable dataset divides its samples by the number of workers"
+    if isinstance(loader.dataset, MapDataPipe):
+        return "a DataPipe divides its samples by the number of workers"
+    if stock.has_own_iterator(loader):
+        return f"{type(loader).__name__} has an iterator of its own"
+    if not getattr(loader, "in_order", True):
+        return "it asks for in_order=False"
+    if multiprocessing.current_process().daemon:
+        return "a daemonic process cannot start workers"
+    if not loader.num_workers and loader.timeout:
+        return "a timeout needs workers"
+    if not loader.num_workers and threading.current_thread() is not threading.main_thread():
+        return "it is read on a thread that shares its random generators with the main one"
+    return None
