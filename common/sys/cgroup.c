@@ -1,7 +1,9 @@
 #include "common/sys/cgroup.h"
 
+#include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/sys/file.h"
 #include "common/sys/text.h"
@@ -27,16 +29,85 @@ static bool unescape(char *copy, size_t size, const char *text)
     return !*text;
 }
 
-/* Of several mounts of one hierarchy, the one that shows the most. */
-static void offer(struct cgroup_mount *best, const char *root, const char *point)
+/* The process's cgroup for a v1 controller, or for v2 if that is "". */
+static bool read_path(char path[PATH_MAX], const char *membership, const char *controller)
 {
-    struct cgroup_mount mount;
+    for (const char *line = membership; *line;) {
+        const char *end = strchrnul(line, '\n'), *controllers = memchr(line, ':', end - line);
+        const char *colon = controllers ? memchr(controllers + 1, ':', end - controllers - 1) : NULL;
+        line = end + (*end != '\0');
+        if (colon && (*controller ? lists(controllers + 1, colon - controllers - 1, controller)
+                                  : colon == controllers + 1))
+            return snprintf(path, PATH_MAX, "%.*s", (int)(end - colon - 1), colon + 1) < PATH_MAX;
+    }
+    return false;
+}
+
+/* The kernel writes paths from the root of the reader's cgroup namespace, with "/.." for each level above
+ * it. This skips those, and counts them. */
+static unsigned skip_levels_up(const char **path)
+{
+    unsigned levels = 0;
+    for (; text_starts_with(*path, "/../") || strcmp(*path, "/..") == 0; levels++)
+        *path += strlen("/..");
+    return levels;
+}
+
+/* Extends `directory` by `levels` names, to the cgroup in which `own_path` leads to this process. */
+static bool find_namespace_root(char directory[PATH_MAX], unsigned levels, const char *own_path)
+{
+    if (!levels) {
+        char *pids = file_load(NULL, "%s%s/cgroup.procs", directory, own_path), *rest = pids;
+        long pid = 0;
+        while (rest && pid != getpid())
+            pid = strtol(strsep(&rest, "\n"), NULL, 10);
+        free(pids);
+        return pid == getpid();
+    }
+    bool found = false;
+    size_t length = strlen(directory);
+    DIR *cgroup = opendir(directory);
+    for (const struct dirent *entry; cgroup && !found && (entry = readdir(cgroup));)
+        found = entry->d_type == DT_DIR && *entry->d_name != '.' &&
+                (size_t)snprintf(directory + length, PATH_MAX - length, "/%s", entry->d_name) <
+                    PATH_MAX - length &&
+                find_namespace_root(directory, levels - 1, own_path);
+    if (cgroup)
+        closedir(cgroup);
+    return found;
+}
+
+/* A container that is given the host's hierarchy, as the daemon's is under Kubernetes, is told how far up
+ * that begins but not the way back down. Returns false if the way cannot be found. */
+static bool place_namespace(struct cgroup_mount *mount, const char *own_membership, const char *controller)
+{
+    const char *root = mount->root;
+    char directory[PATH_MAX], own_path[PATH_MAX];
+    unsigned levels = skip_levels_up(&root);
+    if (!levels)
+        return true;
+    snprintf(directory, sizeof directory, "%s", mount->point);
+    if (*root || !read_path(own_path, own_membership, controller) ||
+        !find_namespace_root(directory, levels, own_path))
+        return false;
+    memcpy(mount->root, "/", sizeof "/");
+    return (size_t)snprintf(mount->namespace_root, sizeof mount->namespace_root, "%s",
+                            directory + strlen(mount->point)) < sizeof mount->namespace_root;
+}
+
+/* Of several mounts of one hierarchy, the one that shows the most. */
+static void offer(struct cgroup_mount *best, const char *root, const char *point, const char *own_membership,
+                  const char *controller)
+{
+    struct cgroup_mount mount = {0};
     if (unescape(mount.root, sizeof mount.root, root) && unescape(mount.point, sizeof mount.point, point) &&
-        (!*best->point || strlen(mount.root) <= strlen(best->root)))
+        place_namespace(&mount, own_membership, controller) &&
+        (!*best->point || (strlen(mount.root) <= strlen(best->root) &&
+                           strlen(mount.namespace_root) >= strlen(best->namespace_root))))
         *best = mount;
 }
 
-void cgroup_parse_mounts(struct cgroup_mounts *mounts, char *mountinfo)
+void cgroup_parse_mounts(struct cgroup_mounts *mounts, char *mountinfo, const char *own_membership)
 {
     enum { ROOT = 3, POINT = 4 };
     *mounts = (struct cgroup_mounts){0};
@@ -51,42 +122,40 @@ void cgroup_parse_mounts(struct cgroup_mounts *mounts, char *mountinfo)
         if (!fields[POINT])
             continue;
         if (unified)
-            offer(&mounts->unified, fields[ROOT], fields[POINT]);
+            offer(&mounts->unified, fields[ROOT], fields[POINT], own_membership, "");
         if (!unified && lists(options, strlen(options), "cpu"))
-            offer(&mounts->cpu, fields[ROOT], fields[POINT]);
+            offer(&mounts->cpu, fields[ROOT], fields[POINT], own_membership, "cpu");
         if (!unified && lists(options, strlen(options), "cpuset"))
-            offer(&mounts->cpuset, fields[ROOT], fields[POINT]);
+            offer(&mounts->cpuset, fields[ROOT], fields[POINT], own_membership, "cpuset");
     }
 }
 
 void cgroup_find_mounts(struct cgroup_mounts *mounts)
 {
-    char *mountinfo = file_load(NULL, "/proc/self/mountinfo");
-    cgroup_parse_mounts(mounts, mountinfo);
+    char *mountinfo = file_load(NULL, "/proc/self/mountinfo"),
+         *membership = file_load(NULL, "/proc/self/cgroup");
+    cgroup_parse_mounts(mounts, mountinfo, membership ? membership : "");
+    free(membership);
     free(mountinfo);
 }
 
-/* Finds the directory of the process's cgroup for a v1 controller, or for v2 if that is "". */
+/* Finds the directory of the process's cgroup. False if that is outside what is mounted here. */
 static bool locate(char directory[PATH_MAX], const struct cgroup_mount *mount, const char *membership,
                    const char *controller)
 {
-    for (const char *line = membership; *mount->point && *line;) {
-        const char *end = strchrnul(line, '\n'), *controllers = memchr(line, ':', end - line);
-        const char *path = controllers ? memchr(controllers + 1, ':', end - controllers - 1) : NULL;
-        line = end + (*end != '\0');
-        if (!path || !(*controller ? lists(controllers + 1, path - controllers - 1, controller)
-                                   : path == controllers + 1))
-            continue;
-        path++;
-        size_t shown = strcmp(mount->root, "/") == 0 ? 0 : strlen(mount->root);
-        if ((size_t)(end - path) < shown || memcmp(path, mount->root, shown) != 0 ||
-            (path + shown < end && path[shown] != '/') || text_starts_with(path, "/.."))
-            return false; /* outside what is mounted here */
-        path += shown;
-        int length = end - path == 1 ? 0 : (int)(end - path);
-        return snprintf(directory, PATH_MAX, "%s%.*s", mount->point, length, path) < PATH_MAX;
-    }
-    return false;
+    char whole[PATH_MAX];
+    const char *path = whole, *way_down = mount->namespace_root, *turn = strchr(way_down, '\0');
+    if (!*mount->point || !read_path(whole, membership, controller))
+        return false;
+    for (unsigned levels = skip_levels_up(&path); levels; levels--)
+        if (!(turn = memrchr(way_down, '/', turn - way_down)))
+            return false;
+    size_t shown = strcmp(mount->root, "/") == 0 ? 0 : strlen(mount->root);
+    if (strncmp(path, mount->root, shown) != 0 || (path[shown] && path[shown] != '/'))
+        return false;
+    path += shown;
+    return snprintf(directory, PATH_MAX, "%s%.*s%s", mount->point, (int)(turn - way_down), way_down,
+                    strcmp(path, "/") == 0 ? "" : path) < PATH_MAX;
 }
 
 /* 0 for none. */

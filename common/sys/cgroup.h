@@ -10,6 +10,8 @@ enum { MAX_QUOTAS = 4 };
 struct cgroup_mount {
     char point[256]; /* empty if there is none */
     char root[256];  /* the cgroup that appears there */
+    /* Where the mount begins above this process's cgroup namespace, the path down to that. Else empty. */
+    char namespace_root[512];
 };
 
 struct cgroup_mounts {
@@ -27,8 +29,8 @@ struct cgroup_limits {
     char quota_directory[PATH_MAX];
 };
 
-/* From the text of /proc/self/mountinfo, which it overwrites. */
-void cgroup_parse_mounts(struct cgroup_mounts *mounts, char *mountinfo);
+/* From the text of /proc/self/mountinfo, which it overwrites, and of /proc/self/cgroup. */
+void cgroup_parse_mounts(struct cgroup_mounts *mounts, char *mountinfo, const char *own_membership);
 void cgroup_find_mounts(struct cgroup_mounts *mounts);
 
 /* `membership` is the text of /proc/PID/cgroup. Whatever cannot be read is no limit. */

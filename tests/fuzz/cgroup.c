@@ -31,7 +31,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     char *text = fuzz_text(data, size), *rest = text;
     struct cgroup_mounts mounts;
-    cgroup_parse_mounts(&mounts, strsep(&rest, "|"));
+    cgroup_parse_mounts(&mounts, strsep(&rest, "|"), "");
 
     /* Whatever was mounted is moved to where the input's files are. */
     struct cgroup_mount *hierarchies[] = {&mounts.cpu, &mounts.cpuset, &mounts.unified};

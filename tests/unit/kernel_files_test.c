@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "common/rules/devices.h"
 #include "common/sys/cgroup.h"
@@ -55,7 +56,7 @@ static unsigned read_limits(const char *mountinfo_format, const char *membership
     char mountinfo[1024];
     struct cgroup_mounts mounts;
     snprintf(mountinfo, sizeof mountinfo, mountinfo_format, tree);
-    cgroup_parse_mounts(&mounts, mountinfo);
+    cgroup_parse_mounts(&mounts, mountinfo, "0::/\n");
     cgroup_read_limits(&limits, &mounts, membership);
     return limits.quota_count ? limits.quotas[limits.quota_count - 1].millicpus : 0;
 }
@@ -130,6 +131,29 @@ static void a_container_sees_its_own_cgroup_at_the_mount_point(void **state)
     assert_int_equal(read_limits(mount, "0::/docker/c1/inner\n"), 2000);
     assert_int_equal(read_limits(mount, "0::/docker/c12\n"), 0);
     assert_int_equal(read_limits(mount, "0::/elsewhere\n"), 0);
+}
+
+static void a_container_finds_its_neighbours_in_the_hierarchy_of_the_host(void **state)
+{
+    (void)state;
+    static const char mounts[] = "30 24 0:26 /../../.. %1$s/host ro - cgroup2 cgroup2 rw\n"
+                                 "31 24 0:26 / %1$s/own ro - cgroup2 cgroup2 rw\n";
+    put("own", "cpu.max", "100000 100000");
+    put("host/pods/a/daemon", "cpu.max", "100000 100000");
+    put("host/pods/b/job", "cpu.max", "300000 100000");
+    put("host/pods/b/job", "cgroup.procs", "0");
+    put("host/system", "cpu.max", "400000 100000");
+    /* Until it finds itself there, it keeps to its own mount. */
+    assert_int_equal(read_limits(mounts, "0::/\n"), 1000);
+    assert_int_equal(read_limits(mounts, "0::/../../b/job\n"), 0);
+
+    char pids[32];
+    sprintf(pids, "0\n%d\n0", getpid());
+    put("host/pods/a/daemon", "cgroup.procs", pids);
+    assert_int_equal(read_limits(mounts, "0::/\n"), 1000);
+    assert_int_equal(read_limits(mounts, "0::/../../b/job\n"), 3000);
+    assert_int_equal(read_limits(mounts, "0::/../../../system\n"), 4000);
+    assert_int_equal(read_limits(mounts, "0::/../../../../system\n"), 0);
 }
 
 static void put_function(const char *address, const char *vendor, const char *model, const char *class)
@@ -226,6 +250,7 @@ int main(void)
         IN_A_TREE(v1_controllers_outrank_an_empty_v2_hierarchy),
         IN_A_TREE(the_nearest_ancestor_with_a_cpuset_gives_it),
         IN_A_TREE(a_container_sees_its_own_cgroup_at_the_mount_point),
+        IN_A_TREE(a_container_finds_its_neighbours_in_the_hierarchy_of_the_host),
         IN_A_TREE(every_vendor_is_found_in_address_order),
         IN_A_TREE(integrated_graphics_are_not_devices),
         IN_A_TREE(management_graphics_switches_and_virtual_functions_are_not_devices),
