@@ -12,4 +12,5 @@ executable('allot', 'main.c', run_sources, admin_sources, join_sources,
 
 # `allot top` looks for this program at ../libexec/allot from its own directory.
 executable('allot-top', 'top/main.c', 'top/map.c', 'top/members.c', 'top/paint.c', 'top/view.c',
-  dependencies: [cli_shared, dependency('ncursesw')], install: true, install_dir: 'libexec/allot')
+  dependencies: [cli_shared, dependency('ncursesw', version: '>=6.2')], install: true,
+  install_dir: 'libexec/allot')

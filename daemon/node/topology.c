@@ -11,6 +11,11 @@
 #include "daemon/memory.h"
 #include "daemon/node/discovery.h"
 
+/* Before 2.5, hwloc may move this thread while it surveys the CPUs, and moves it back. */
+#if HWLOC_API_VERSION < 0x20500
+#define HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING 0
+#endif
+
 /* Where firmware gives no distances. They are on its scale, less the 10 that means "local". */
 enum { SAME_NUMA = 1, SAME_PACKAGE = 2, OTHER_PACKAGE = 11 };
 
