@@ -3,31 +3,28 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/sys/clock.h"
 #include "common/sys/file.h"
 
-int process_read_stat(pid_t pid, struct process_stat *stat)
+int process_parse_stat(char *text, struct process_stat *stat)
 {
     enum {
         PARENT = 4,
         FLAGS = 9,
         REAPED_USER = 16,
         REAPED_SYSTEM = 17,
+        THREADS = 20,
         STARTED = 22
     }; /* as proc(5) numbers them */
-    char text[1024];
-    ssize_t length = file_read(text, sizeof text, "/proc/%d/stat", pid);
     /* The name before it may hold anything, parentheses included. */
-    char *rest = length > 0 ? strrchr(text, ')') : NULL;
+    char *rest = strrchr(text, ')');
     if (!rest || strlen(rest) < 4)
-        return length < 0 ? (int)length : -ESRCH;
+        return -ESRCH;
     stat->state = rest[2];
     rest += 3;
     uint64_t fields[STARTED + 1];
@@ -35,9 +32,17 @@ int process_read_stat(pid_t pid, struct process_stat *stat)
         fields[field] = strtoull(rest, &rest, 10);
     stat->parent = (pid_t)fields[PARENT];
     stat->forked_only = fields[FLAGS] & 0x40; /* the kernel's PF_FORKNOEXEC */
+    stat->threads = fields[THREADS];
     stat->started = fields[STARTED];
     stat->reaped_cpu = (fields[REAPED_USER] + fields[REAPED_SYSTEM]) * (SECOND / sysconf(_SC_CLK_TCK));
     return 0;
+}
+
+int process_read_stat(pid_t pid, struct process_stat *stat)
+{
+    char text[STAT_TEXT_SIZE];
+    ssize_t length = file_read(text, sizeof text, "/proc/%d/stat", pid);
+    return length < 0 ? (int)length : process_parse_stat(text, stat);
 }
 
 uint64_t process_age(const struct process_stat *stat)
@@ -169,15 +174,4 @@ pid_t process_last_pid(int file)
     char text[128] = "";
     const char *last = pread(file, text, sizeof text - 1, 0) > 0 ? strrchr(text, ' ') : NULL;
     return last ? (pid_t)strtol(last, NULL, 10) : 0;
-}
-
-int process_open(pid_t pid)
-{
-    int pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
-    return pidfd < 0 ? -errno : pidfd;
-}
-
-bool process_has_ended(int pidfd)
-{
-    return poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, 0) > 0;
 }

@@ -8,12 +8,16 @@
 struct process_stat {
     char state; /* as ps shows it */
     pid_t parent;
+    unsigned threads;
     bool forked_only;    /* it has not called exec since it was forked */
     uint64_t started;    /* in clock ticks since boot; with the pid, it names one process */
     uint64_t reaped_cpu; /* nanoseconds used by children that it has waited for */
 };
 
-/* Returns 0 or -errno. */
+enum { STAT_TEXT_SIZE = 1024 };
+
+/* From /proc/PID/stat, or its text. They return 0 or -errno. */
+int process_parse_stat(char *text, struct process_stat *stat);
 int process_read_stat(pid_t pid, struct process_stat *stat);
 
 /* Nanoseconds since it started. */
@@ -73,7 +77,3 @@ uint64_t process_cpu_time(pid_t pid);
  * kept open, since opening it would be half the cost of an idle helper. */
 int process_open_last_pid(void);
 pid_t process_last_pid(int file);
-
-/* A pidfd, or -errno. */
-int process_open(pid_t pid);
-bool process_has_ended(int pidfd);

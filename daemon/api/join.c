@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "common/rules/formula.h"
+#include "common/sys/process_handle.h"
 #include "daemon/api/broker.h"
 #include "daemon/api/parameters.h"
 #include "daemon/ledger/admission.h"
@@ -26,7 +27,7 @@ struct join {
 
     pid_t pid;
     uid_t uid;
-    int pidfd;
+    int handle;
     struct process_stat stat;
     struct process *known; /* NULL for a newcomer */
 };
@@ -43,13 +44,13 @@ static bool identify(struct join *join)
     struct process_status status;
     if (!call_subject(call, &join->pid))
         return false;
-    /* The daemon's own pidfd, so that it shares no flags with the client's. It is opened first: whatever is
-     * read by pid is about this process if the pidfd is still alive afterwards. */
-    join->pidfd = process_open(join->pid);
-    int error = join->pidfd < 0 ? join->pidfd : process_read_stat(join->pid, &join->stat);
+    /* The daemon's own handle, so that it shares no flags with the client's. It is opened first: whatever is
+     * read by pid is about this process if the handle is still alive afterwards. */
+    join->handle = process_open(join->pid);
+    int error = join->handle < 0 ? join->handle : process_read_stat(join->pid, &join->stat);
     if (!error && !(error = process_read_status(join->pid, &status)))
         join->uid = status.uid;
-    if (!error && (process_has_ended(join->pidfd) || (call->fd >= 0 && process_has_ended(call->fd))))
+    if (!error && (process_has_ended(join->handle) || (call->fd >= 0 && process_has_ended(call->fd))))
         error = -ESRCH;
     join->known = error ? NULL : monitor_catch_up(&join->broker->monitor, join->pid);
     if (is_shortage(error))
@@ -156,9 +157,9 @@ static void admit(struct join *join, unsigned running)
         process_inherit(ledger, process, parent);
         process->record.job = process_choose_job(ledger, process, parent);
         process->record.running = running;
-        int error = monitor_admit(&join->broker->monitor, process, join->pidfd);
+        int error = monitor_admit(&join->broker->monitor, process, join->handle);
         if (!error) {
-            join->pidfd = -1;
+            join->handle = -1;
             /* A client that has given up waiting runs on a count of its own, and will ask again. */
             if (!answer(join, process))
                 monitor_remove(&join->broker->monitor, process);
@@ -314,7 +315,7 @@ static void serve(struct broker *broker, struct call *call, bool with_pages,
      */
     if (call_is_abandoned(call))
         return;
-    struct join join = {broker, call, with_pages, EMPTY_REQUEST, .pidfd = -1};
+    struct join join = {broker, call, with_pages, EMPTY_REQUEST, .handle = -1};
     monitor_follow_hotplug(&broker->monitor);
     if (with_pages && !call_may_pass_fds(call)) {
         call_refuse(call, "unread replies with descriptors per connection", 1);
@@ -323,8 +324,8 @@ static void serve(struct broker *broker, struct call *call, bool with_pages,
         operation(&join);
     }
     request_clear(&join.request);
-    if (join.pidfd >= 0)
-        close(join.pidfd);
+    if (join.handle >= 0)
+        close(join.handle);
 }
 
 void method_join(struct broker *broker, struct call *call)

@@ -85,9 +85,11 @@ static void method_explain(struct broker *broker, struct call *call)
 {
     pid_t pid;
     struct request request = EMPTY_REQUEST;
-    catch_up(broker);
-    if (call_subject(call, &pid) && call_request(call, &request))
+    if (call_subject(call, &pid) && call_request(call, &request)) {
+        monitor_forget_namesakes(&broker->monitor, pid);
+        catch_up(broker);
         explain(&broker->ledger, call, pid, &request);
+    }
     request_clear(&request);
 }
 
@@ -201,6 +203,8 @@ static void method_set_cap(struct broker *broker, struct call *call)
         call_reject(call, "job");
         return;
     }
+    if (wanted)
+        monitor_forget_namesakes(&broker->monitor, (pid_t)text_number(wanted, INT_MAX));
     if (wanted && !(job = find_job(&broker->ledger, call, wanted)))
         return;
     int error = caps_set(&broker->ledger, (struct cap){job ? job->id : 0, job ? job->uid : uid, threads});

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "common/rules/identity.h"
-#include "common/sys/file.h"
+#include "common/sys/process_handle.h"
 
 void call_reject(struct call *call, const char *parameter)
 {
@@ -57,21 +57,11 @@ bool call_request(struct call *call, struct request *request)
     return !fault;
 }
 
-/* A pidfd names its process across PID namespaces. 0 if it is none, or the process cannot be seen. */
-static pid_t pid_behind(int pidfd)
-{
-    char text[512];
-    file_read(text, sizeof text, "/proc/self/fdinfo/%d", pidfd);
-    const char *field = strstr(text, "\nPid:");
-    long pid = field ? strtol(field + strlen("\nPid:"), NULL, 10) : 0;
-    return pid > 0 ? (pid_t)pid : 0;
-}
-
 bool call_subject(struct call *call, pid_t *subject)
 {
     json_int_t pid = call->peer.pid;
     if (!call_number(call, "pid", 1, INT32_MAX, &pid))
         return false;
-    *subject = call->fd >= 0 ? pid_behind(call->fd) : (pid_t)pid;
+    *subject = call->fd >= 0 ? process_behind(call->fd) : (pid_t)pid;
     return true;
 }

@@ -21,5 +21,5 @@ bool call_job_id(struct call *call, uint64_t *value);
 /* Fills an empty request, which the caller clears either way. */
 bool call_request(struct call *call, struct request *request);
 
-/* The process that a call is about: by a passed pidfd, else by `pid`, else the caller. */
+/* The process that a call is about: by a passed handle, else by `pid`, else the caller. */
 bool call_subject(struct call *call, pid_t *subject);

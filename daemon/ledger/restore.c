@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "common/sys/process_handle.h"
 #include "common/sys/text.h"
 #include "daemon/ledger/admission.h"
 #include "daemon/ledger/caps.h"
@@ -39,12 +40,12 @@ static int take_back(const struct restorer *restorer, struct stored *stored, str
     migrate(&record, request);
     if (!is_sane(&record) || ledger_find(ledger, record.pid))
         return -EBADMSG;
-    /* The start time is read after the pidfd is open, so it vouches for the process behind that. */
+    /* The start time is read after the handle is open, so it vouches for the process behind that. */
     struct process_stat stat;
-    int pidfd = process_open(record.pid), error = pidfd < 0 ? pidfd : process_read_stat(record.pid, &stat);
+    int handle = process_open(record.pid), error = handle < 0 ? handle : process_read_stat(record.pid, &stat);
     if (error || stat.started != record.started) {
-        if (pidfd >= 0)
-            close(pidfd);
+        if (handle >= 0)
+            close(handle);
         if (is_shortage(error))
             return error;
         store_remove(&ledger->store, stored);
@@ -62,7 +63,7 @@ static int take_back(const struct restorer *restorer, struct stored *stored, str
     process_interpret(ledger, process);
     process_follow_limits(ledger, process);
     ledger_insert(ledger, process);
-    restorer->restored(restorer->context, process, pidfd);
+    restorer->restored(restorer->context, process, handle);
     return 0;
 }
 

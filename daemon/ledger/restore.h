@@ -3,7 +3,7 @@
 
 #include "daemon/ledger/ledger.h"
 
-/* Called for each process once it is in the ledger. It takes over `pidfd`. */
-typedef void restored_fn(void *context, struct process *process, int pidfd);
+/* Called for each process once it is in the ledger. It takes over `handle`. */
+typedef void restored_fn(void *context, struct process *process, int handle);
 
 void ledger_restore(struct ledger *ledger, restored_fn *restored, void *context);

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "common/sys/process_handle.h"
 #include "daemon/ledger/admission.h"
 #include "daemon/ledger/caps.h"
 #include "daemon/ledger/restore.h"
@@ -9,31 +10,35 @@
 #include "daemon/memory.h"
 
 #define CHECK_PERIOD SECOND
+/* How often the daemon looks at the processes whose end cannot wake it. */
+#define END_CHECK_PERIOD (100 * MILLISECOND)
 enum { REPORTS_PER_READ = 32, READS_PER_FIFO = 65536 / sizeof(struct report) / REPORTS_PER_READ };
 
 struct watch {
     uv_poll_t end, reports;
     struct monitor *monitor;
     struct process *process;
-    int pidfd;
-    unsigned open_handles;
+    int process_handle;
+    bool end_wakes; /* `end` is in use */
+    unsigned open_polls;
 };
 
 static void on_closed(uv_handle_t *handle)
 {
     struct watch *watch = handle->data;
-    if (--watch->open_handles == 0)
+    if (--watch->open_polls == 0)
         free(watch);
 }
 
-/* Returns the pidfd. */
+/* Returns the process's handle. */
 static int unwatch(struct process *process)
 {
     struct watch *watch = process->watch;
-    uv_close((uv_handle_t *)&watch->end, on_closed);
+    if (watch->end_wakes)
+        uv_close((uv_handle_t *)&watch->end, on_closed);
     uv_close((uv_handle_t *)&watch->reports, on_closed);
     process->watch = NULL;
-    return watch->pidfd;
+    return watch->process_handle;
 }
 
 void monitor_remove(struct monitor *monitor, struct process *process)
@@ -110,16 +115,20 @@ static void on_end(uv_poll_t *handle, int status, int events)
     monitor_remove(watch->monitor, watch->process);
 }
 
-static void watch_process(struct monitor *monitor, struct process *process, int pidfd)
+static void watch_process(struct monitor *monitor, struct process *process, int process_handle)
 {
     uv_loop_t *loop = monitor->timer.loop;
     struct watch *watch = process->watch = NEW(struct watch, 1);
-    *watch = (struct watch){.monitor = monitor, .process = process, .pidfd = pidfd, .open_handles = 2};
-    if (uv_poll_init(loop, &watch->end, pidfd) < 0 ||
+    *watch = (struct watch){.monitor = monitor, .process = process, .process_handle = process_handle};
+    watch->end_wakes = process_wakes_pollers(process_handle);
+    watch->open_polls = 1 + watch->end_wakes;
+    monitor->looks_for_ends |= !watch->end_wakes;
+    if ((watch->end_wakes && uv_poll_init(loop, &watch->end, process_handle) < 0) ||
         uv_poll_init(loop, &watch->reports, process->stored.reports) < 0)
         abort(); /* only for want of memory */
     watch->end.data = watch->reports.data = watch;
-    uv_poll_start(&watch->end, UV_READABLE, on_end);
+    if (watch->end_wakes)
+        uv_poll_start(&watch->end, UV_READABLE, on_end);
     uv_poll_start(&watch->reports, UV_READABLE, on_reports);
 }
 
@@ -157,10 +166,10 @@ static void keep_files(struct monitor *monitor, struct process *process)
              damage == GONE ? "deleted" : "cut short");
     if (damage == GONE) {
         caps_save(ledger); /* whatever took these files may have taken that one */
-        int pidfd = unwatch(process);
+        int process_handle = unwatch(process);
         store_remove(&ledger->store, &process->stored);
         process->stored = fresh;
-        watch_process(monitor, process, pidfd);
+        watch_process(monitor, process, process_handle);
     } else {
         store_write_request(&ledger->store, &process->stored, &process->record, &process->request);
     }
@@ -168,15 +177,40 @@ static void keep_files(struct monitor *monitor, struct process *process)
     ledger_changed(ledger, CHANGE_LOAD);
 }
 
+static void remove_if_ended(struct monitor *monitor, struct process *process)
+{
+    if (process && process_has_ended(process->watch->process_handle))
+        monitor_remove(monitor, process);
+}
+
+void monitor_forget_namesakes(struct monitor *monitor, pid_t pid)
+{
+    struct process_stat stat;
+    for (unsigned depth = 0; pid > 0 && depth < MAX_ANCESTORS; depth++, pid = stat.parent) {
+        remove_if_ended(monitor, ledger_find(monitor->ledger, pid));
+        /* An end that wakes the daemon is not left unnoticed for long enough to be worth the walk. */
+        if (!monitor->looks_for_ends || process_read_stat(pid, &stat) < 0)
+            break;
+    }
+}
+
+static void look_for_ends(struct monitor *monitor, uint64_t now)
+{
+    if (!monitor->looks_for_ends || now - monitor->ends_checked_at < END_CHECK_PERIOD)
+        return;
+    monitor->ends_checked_at = now;
+    for (struct process *process = ledger_first(monitor->ledger), *next; process; process = next) {
+        next = ledger_next(process);
+        remove_if_ended(monitor, process);
+    }
+}
+
 struct process *monitor_catch_up(struct monitor *monitor, pid_t pid)
 {
+    monitor_forget_namesakes(monitor, pid);
     struct process *process = ledger_find(monitor->ledger, pid);
-    if (process && process_has_ended(process->watch->pidfd))
-        monitor_remove(monitor, process);
-    else
-        for (unsigned reads = 0; process && reads <= READS_PER_FIFO && read_reports(monitor, process);
-             reads++)
-            ;
+    for (unsigned reads = 0; process && reads <= READS_PER_FIFO && read_reports(monitor, process); reads++)
+        ;
     if ((process = ledger_find(monitor->ledger, pid))) {
         keep_folder(monitor->ledger);
         keep_files(monitor, process);
@@ -189,6 +223,7 @@ static void on_timer(uv_timer_t *timer)
     struct monitor *monitor = timer->data;
     struct ledger *ledger = monitor->ledger;
     uint64_t now = clock_now();
+    look_for_ends(monitor, now);
     bool checks = now - monitor->checked_at >= CHECK_PERIOD || store_has_faulted();
     if (checks) {
         if (monitor->still_serves && !monitor->still_serves(monitor->context))
@@ -214,11 +249,11 @@ static void on_timer(uv_timer_t *timer)
     publish_all(&monitor->publisher);
 }
 
-static void follow(void *context, struct process *process, int pidfd)
+static void follow(void *context, struct process *process, int process_handle)
 {
     struct monitor *monitor = context;
     uint64_t now = clock_now();
-    watch_process(monitor, process, pidfd);
+    watch_process(monitor, process, process_handle);
     meter_start(&process->meter, process->pid, now);
     activity_start(&process->activity, now);
     if (!uv_is_active((uv_handle_t *)&monitor->timer)) {
@@ -227,7 +262,7 @@ static void follow(void *context, struct process *process, int pidfd)
     }
 }
 
-int monitor_admit(struct monitor *monitor, struct process *process, int pidfd)
+int monitor_admit(struct monitor *monitor, struct process *process, int process_handle)
 {
     keep_folder(monitor->ledger);
     int error = create_files(monitor->ledger, process, &process->stored);
@@ -237,7 +272,7 @@ int monitor_admit(struct monitor *monitor, struct process *process, int pidfd)
         return error;
     }
     ledger_insert(monitor->ledger, process);
-    follow(monitor, process, pidfd);
+    follow(monitor, process, process_handle);
     return 0;
 }
 

@@ -11,7 +11,8 @@ struct monitor {
     struct publisher publisher;
     struct sampler sampler;
     uv_timer_t timer; /* runs only while the ledger has a process */
-    uint64_t checked_at;
+    uint64_t checked_at, ends_checked_at;
+    bool looks_for_ends; /* there is no pidfd here, so a process's end does not wake the daemon */
     /* Asked once a second: whether this daemon still has its socket. May be NULL. */
     bool (*still_serves)(void *context);
     void *context;
@@ -22,9 +23,12 @@ void monitor_init(struct monitor *monitor, uv_loop_t *loop, struct ledger *ledge
 /* Takes the processes that an earlier daemon left back into the ledger. */
 void monitor_restore(struct monitor *monitor);
 
-/* Gives a newcomer its files, enters it in the ledger and follows it. Takes over `pidfd` if it succeeds.
+/* Gives a newcomer its files, enters it in the ledger and follows it. Takes over `handle` if it succeeds.
  * Returns 0 or -errno. */
-int monitor_admit(struct monitor *monitor, struct process *process, int pidfd);
+int monitor_admit(struct monitor *monitor, struct process *process, int handle);
+
+/* Removes the processes that have ended and whose pids have gone to this one or its ancestors. */
+void monitor_forget_namesakes(struct monitor *monitor, pid_t pid);
 
 /* Acts on whatever has happened to a process that the loop has not got to yet. NULL if it has left. */
 struct process *monitor_catch_up(struct monitor *monitor, pid_t pid);

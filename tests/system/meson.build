@@ -1,1 +1,2 @@
 executable('member', 'member.c', dependencies: allot)
+executable('without-pidfd', 'without_pidfd.c')

@@ -7,6 +7,7 @@
 #include "client/cli/shared/output.h"
 #include "client/lib/membership/gather.h"
 #include "common/sys/process.h"
+#include "common/sys/process_handle.h"
 
 static const char usage[] = "Usage: allot explain [--json] PID\n"
                             "Shows where a process's budget comes from, and what is slowing it down.\n\n"

@@ -1,5 +1,4 @@
 #include <errno.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -7,6 +6,7 @@
 #include "client/cli/run/job.h"
 #include "client/cli/run/own_daemon.h"
 #include "client/lib/membership/gather.h"
+#include "common/sys/process_handle.h"
 
 /* The helper looks for ranks often while the job is young or changing, and ever more rarely after. */
 #define SHORTEST_PAUSE (10 * MILLISECOND)
@@ -40,9 +40,9 @@ static struct tracked *append(struct job *job, struct tracked entry)
 
 struct tracked *job_track(struct job *job, pid_t pid, struct request *request)
 {
-    int pidfd = process_open(pid);
-    if (pidfd >= 0)
-        return append(job, (struct tracked){pid, pidfd, .request = *request});
+    int handle = process_open(pid);
+    if (handle >= 0)
+        return append(job, (struct tracked){pid, handle, .request = *request});
     request_clear(request);
     return NULL;
 }
@@ -51,7 +51,7 @@ static void forget_ended(struct job *job)
 {
     for (struct tracked **link = &job->tracked, *tracked; (tracked = *link);) {
         bool has_left = tracked->joins_itself && tracked->page && page_has(tracked->page, PAGE_ENDED);
-        bool runs = !process_has_ended(tracked->pidfd);
+        bool runs = !process_has_ended(tracked->handle);
         if (runs && !has_left) {
             link = &tracked->next;
             continue;
@@ -60,7 +60,7 @@ static void forget_ended(struct job *job)
             job_bind(job, tracked); /* gives it back the job's own mask */
         *link = tracked->next;
         page_unmap(tracked->page);
-        close(tracked->pidfd);
+        close(tracked->handle);
         request_clear(&tracked->request);
         free(tracked);
     }
@@ -94,7 +94,7 @@ static bool join_missing(struct job *job)
         if (connect_daemon(job, &client) < 0)
             return false;
         int error =
-            join_over(&client, tracked->joins_itself ? NULL : &tracked->request, tracked->pidfd, &admission);
+            join_over(&client, tracked->joins_itself ? NULL : &tracked->request, tracked->handle, &admission);
         if (!error) {
             const struct grant_page *previous = tracked->page;
             tracked->page = admission.page;
@@ -161,6 +161,7 @@ static void serve(struct job *job)
     pid_t last_pid = 0;
     unsigned quiet_looks = 0, failures = 0;
     for (forget_ended(job); job->tracked; forget_ended(job)) {
+        const struct tracked *oldest = job->tracked;
         uint64_t now = clock_now();
         if (now >= look_at) {
             pid_t newest = process_last_pid(last_pid_file);
@@ -187,11 +188,9 @@ static void serve(struct job *job)
         if (bell && joined && !moved && !page_has(bell, PAGE_ENDED))
             page_wait_for_moves(bell, moves, pause);
         else
-            poll(&(struct pollfd){job->tracked->pidfd, POLLIN}, 1,
-                 (int)((!joined ? pause
-                        : moved ? SHORTEST_PAUSE
-                                : clamp(pause, 0, POLL_PAUSE)) /
-                       MILLISECOND));
+            process_wait(oldest->handle, !joined ? pause
+                                         : moved ? SHORTEST_PAUSE
+                                                 : clamp(pause, 0, POLL_PAUSE));
     }
 }
 
@@ -202,16 +201,16 @@ void helper_start(pid_t root, const struct request *request, const struct admiss
     struct request at_launch = EMPTY_REQUEST;
     gather_variables(&at_launch, root);
     job.root_variables = at_launch.environment;
-    int pidfd = process_open(root);
+    int handle = process_open(root);
     cpuset_get_affinity(root, &job.original);
-    if (pidfd >= 0 && detach(pidfd)) {
+    if (handle >= 0 && detach(handle)) {
         rename_self("allot-helper");
         struct tracked *first =
-            append(&job, (struct tracked){root, pidfd, .request = *request, admission->page});
+            append(&job, (struct tracked){root, handle, .request = *request, admission->page});
         first->request.running = (int)admission->threads;
         serve(&job);
         _exit(EXIT_SUCCESS);
     }
     request_clear(&at_launch);
-    close(pidfd);
+    close(handle);
 }

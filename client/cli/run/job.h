@@ -7,7 +7,7 @@
 /* The job's first process, a rank that the helper found, or a member that joined by itself. */
 struct tracked {
     pid_t pid;
-    int pidfd;
+    int handle;
     bool joins_itself;
     struct request request;        /* for one that joins itself, only its variables */
     const struct grant_page *page; /* NULL until a daemon has answered */

@@ -16,6 +16,7 @@
 #include "client/lib/membership/gather.h"
 #include "common/rules/identity.h"
 #include "common/sys/process.h"
+#include "common/sys/process_handle.h"
 #include "common/sys/text.h"
 
 #define SHARED_FLAGS                                                                                         \
@@ -122,7 +123,7 @@ static void anchor_socket_path(void)
 }
 
 /* A job never fails for want of a daemon. Only a process that is not the caller's to enter is an error. */
-static void obtain_budget(const struct request *request, int other_pidfd, struct admission *admission,
+static void obtain_budget(const struct request *request, int other_handle, struct admission *admission,
                           char path[SOCKET_PATH_SIZE])
 {
     struct varlink_client client;
@@ -132,13 +133,13 @@ static void obtain_budget(const struct request *request, int other_pidfd, struct
     for (int attempt = 0; attempt == 0 || (attempt == 1 && error == -ECONNRESET); attempt++) {
         *admission = NO_ADMISSION;
         if (!(error = connect_or_start_daemon(&client, JOIN_TIMEOUT, path)) &&
-            !(error = join_over(&client, request, other_pidfd, admission)))
+            !(error = join_over(&client, request, other_handle, admission)))
             return;
     }
     enum exit_status status =
         error == -EREMOTEIO ? cli_describe_refusal(admission->refusal, refusal) : EXIT_NO_DAEMON;
     admission_release(admission);
-    if (status == EXIT_DENIED && other_pidfd >= 0)
+    if (status == EXIT_DENIED && other_handle >= 0)
         cli_fail(status, "%s", refusal);
     cli_warn("going on with a budget worked out locally, since %s: %s", path,
              error == -EREMOTEIO ? refusal : cli_connection_trouble(error));
@@ -146,13 +147,13 @@ static void obtain_budget(const struct request *request, int other_pidfd, struct
 }
 
 /* Enters the job's first process, leaves its helper and exports its variables. Returns the exported count. */
-static unsigned start_job(struct request *request, pid_t root, int other_pidfd, enum hook_mode hook,
+static unsigned start_job(struct request *request, pid_t root, int other_handle, enum hook_mode hook,
                           export_fn *set)
 {
     struct admission admission;
     char path[SOCKET_PATH_SIZE], id[JOB_ID_SIZE];
     anchor_socket_path();
-    obtain_budget(request, other_pidfd, &admission, path);
+    obtain_budget(request, other_handle, &admission, path);
     request->job = admission.job ? admission.job : request->job;
     helper_start(root, request, &admission, is_own_daemon(path));
     if (!admission.threads && hook == HOOK_OFF)
@@ -244,8 +245,8 @@ int command_env(int argc, char **argv)
     if (join_disabled())
         return EXIT_OK;
     pid_t pid = options.pid ? options.pid : find_caller();
-    int pidfd = process_open(pid);
-    if (pidfd < 0)
+    int handle = process_open(pid);
+    if (handle < 0)
         cli_fail(EXIT_NOT_FOUND, "there is no process %d; give --pid one that is running", pid);
 
     /* The variables are this process's own: they are the ones that the caller has now. */
@@ -260,6 +261,6 @@ int command_env(int argc, char **argv)
         options.name = options.name ? options.name : getenv("SLURM_JOB_NAME");
     }
     describe_launch(&request, &options, &(struct launch){.script = in_prolog});
-    start_job(&request, pid, pidfd, options.hook, in_prolog ? print_for_slurm : print_for_shell);
+    start_job(&request, pid, handle, options.hook, in_prolog ? print_for_slurm : print_for_shell);
     return output_flush();
 }

@@ -171,11 +171,11 @@ json_t *cli_call(const char *method, json_t *parameters)
     return cli_call_about(method, parameters, -1);
 }
 
-json_t *cli_call_about(const char *method, json_t *parameters, int pidfd)
+json_t *cli_call_about(const char *method, json_t *parameters, int handle)
 {
     struct varlink_client client;
     cli_connect(&client);
-    int error = varlink_call(&client, method, parameters, false, pidfd);
+    int error = varlink_call(&client, method, parameters, false, handle);
     if (error)
         cli_fail(EXIT_NO_DAEMON, "%s", cli_connection_trouble(error));
     json_t *reply = cli_reply(&client);

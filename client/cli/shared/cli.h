@@ -50,7 +50,7 @@ json_t *cli_reply(struct varlink_client *client);
 
 /* One whole call on a connection of its own. Takes over `parameters`, which may be NULL. */
 json_t *cli_call(const char *method, json_t *parameters);
-json_t *cli_call_about(const char *method, json_t *parameters, int pidfd);
+json_t *cli_call_about(const char *method, json_t *parameters, int handle);
 
 int command_run(int argc, char **argv);
 int command_env(int argc, char **argv);

@@ -33,7 +33,7 @@ static int admit(struct admission *admission, const json_t *reply, struct varlin
     return 0;
 }
 
-int join_over(struct varlink_client *client, const struct request *request, int pidfd,
+int join_over(struct varlink_client *client, const struct request *request, int handle,
               struct admission *admission)
 {
     *admission = NO_ADMISSION;
@@ -41,7 +41,7 @@ int join_over(struct varlink_client *client, const struct request *request, int 
     json_t *parameters =
         request ? json_pack("{s:o, s:b}", "request", request_encode(request), "pages", true) : json_object();
     int error =
-        parameters ? varlink_call(client, request ? "Join" : "GetPages", parameters, false, pidfd) : -ENOMEM;
+        parameters ? varlink_call(client, request ? "Join" : "GetPages", parameters, false, handle) : -ENOMEM;
     if (!error)
         error = varlink_reply(client, &reply);
     if (error == -EREMOTEIO)

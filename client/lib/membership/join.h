@@ -22,10 +22,10 @@ struct admission {
 
 #define NO_ADMISSION ((struct admission){.reports = -1})
 
-/* Joins the caller, or the process behind `pidfd` unless that is -1, and closes the connection. Without a
+/* Joins the caller, or the process behind `handle` unless that is -1, and closes the connection. Without a
  * request it only fetches the pages of a process that has joined. Returns 0 or -errno. Release the admission
  * either way. */
-int join_over(struct varlink_client *client, const struct request *request, int pidfd,
+int join_over(struct varlink_client *client, const struct request *request, int handle,
               struct admission *admission);
 
 void admission_release(struct admission *admission);
