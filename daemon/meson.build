@@ -1,5 +1,5 @@
 policy_library = static_library('policy', 'policy/activity.c',
-  'policy/confinement.c', 'policy/demand.c', 'policy/fair.c',
+  'policy/confinement.c', 'policy/demand.c', 'policy/fair.c', 'policy/homes.c',
   'policy/lend.c', 'policy/node.c', 'policy/partition.c', 'policy/policy.c', 'policy/shares.c',
   dependencies: common)
 policy = declare_dependency(link_with: policy_library, dependencies: common)

@@ -21,8 +21,10 @@ const struct vendor_facts vendors[VENDOR_COUNT] = {
     [INTEL] = {"Intel", {0x8086}, {VGA, DISPLAY}, "renderD"},
     [HABANA] = {"Habana", {0x1da3}, {ACCELERATOR}, "accel"},
     [ASCEND] = {"Ascend", {0x19e5}, {ACCELERATOR}, "davinci"},
-    [KUNLUN] = {"Kunlun", {0x1d22, 0x2057}, {0}, "xpu"},
+    [KUNLUN] = {"Kunlun", {0x1d22, 0x2057}, {0}, "xpu", {0x3684, 0x3685}},
     [GRAPHCORE] = {"Graphcore", {0x1d95}, {ACCELERATOR}, "ipu"},
+    [NEURON] = {"Neuron", {0x1d0f}, {0}, "neuron", {0x7064, 0x7065, 0x7066, 0x7067, 0x7164, 0x7264, 0x7364}},
+    [TPU] = {"TPU", {0x1ae0}, {0}, "", {0x0027, 0x005e, 0x0062, 0x0063, 0x006f, 0x0076}},
     [OTHER_VENDOR] = {"other"},
 };
 
@@ -31,10 +33,11 @@ static bool made_by(const struct pci_function *function, enum vendor vendor)
     const struct vendor_facts *facts = &vendors[vendor];
     if (!function->vendor || (function->vendor != facts->pci_ids[0] && function->vendor != facts->pci_ids[1]))
         return false;
-    /* Kunlun's class is not published, and its older cards share a vendor id with other products. */
-    if (vendor == KUNLUN)
-        return function->vendor == facts->pci_ids[1] || function->model == 0x3684 ||
-               function->model == 0x3685;
+    if (function->vendor == facts->pci_ids[1])
+        return true;
+    for (size_t i = 0; i < sizeof facts->models / sizeof *facts->models && facts->models[i]; i++)
+        if (function->model == facts->models[i])
+            return true;
     for (size_t i = 0; i < 3 && facts->classes[i]; i++)
         if (function->class == facts->classes[i])
             return true;

@@ -7,13 +7,26 @@
 
 enum { MAX_DEVICES = 128, ANY_MODEL = -1 };
 
-enum vendor { NVIDIA, AMD, INTEL, HABANA, ASCEND, KUNLUN, GRAPHCORE, OTHER_VENDOR, VENDOR_COUNT };
+enum vendor {
+    NVIDIA,
+    AMD,
+    INTEL,
+    HABANA,
+    ASCEND,
+    KUNLUN,
+    GRAPHCORE,
+    NEURON,
+    TPU,
+    OTHER_VENDOR,
+    VENDOR_COUNT
+};
 
 struct vendor_facts {
     char name[10];
-    uint16_t pci_ids[2];
+    uint16_t pci_ids[2]; /* everything with the second is an accelerator */
     uint16_t classes[3];
     char node_prefix[8]; /* of its device nodes, as in /dev/nvidia0; empty if unknown */
+    uint16_t models[7];  /* of the first id, where that has other products too and the class tells nothing */
 };
 
 extern const struct vendor_facts vendors[VENDOR_COUNT];
@@ -33,8 +46,9 @@ struct device {
     struct pci_function pci;
     enum vendor vendor;
     /* The daemon fills these in where it can. */
-    char id[48];   /* what variables call it other than by index: a UUID, or Habana's module id */
-    char node[24]; /* its device node's name */
+    char id[48];    /* what variables call it other than by index: a UUID, or Habana's module id */
+    char node[24];  /* its device node's name */
+    uint16_t place; /* where its maker's numbering has it, if that is not by address: lowest first */
 };
 
 /* Picks the accelerators out of a machine's PCI functions, in address order. Returns how many there are,

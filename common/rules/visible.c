@@ -1,5 +1,5 @@
-/* An index means nothing alone. It counts among one vendor's devices that the process may open, in address
- * order, as narrowed and reordered by each variable before it. */
+/* An index means nothing alone. It counts among one vendor's devices that the process may open, in the
+ * vendor's order, as narrowed and reordered by each variable before it. */
 #include "common/rules/visible.h"
 
 #include <argz.h>
@@ -33,6 +33,7 @@ static const struct filter {
     {"HABANA_VISIBLE_DEVICES", HABANA, true},
     {"ASCEND_RT_VISIBLE_DEVICES", ASCEND},
     {"XPU_VISIBLE_DEVICES", KUNLUN},
+    {"TPU_VISIBLE_CHIPS", TPU},
     {"CUDA_VISIBLE_DEVICES", OTHER_VENDOR},
 };
 enum { FILTER_COUNT = sizeof filters / sizeof *filters };
@@ -40,7 +41,7 @@ enum { FILTER_COUNT = sizeof filters / sizeof *filters };
 static const char selectors[][20] = {"FLAGS_selected_gpus", "FLAGS_selected_xpus", "FLAGS_selected_npus",
                                      "FLAGS_selected_ipus"};
 static const char *const modifiers[] = {"CUDA_DEVICE_ORDER", "ZE_FLAT_DEVICE_HIERARCHY", "SLURM_STEP_GPUS",
-                                        "SLURM_JOB_GPUS"};
+                                        "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"};
 
 struct resolver {
     const struct device *devices;
@@ -53,9 +54,11 @@ bool visible_reads(const char *name)
     for (size_t i = 0; i < FILTER_COUNT; i++)
         if (filters[i].name[0] == name[0] && strcmp(filters[i].name, name) == 0)
             return true;
-    for (size_t i = 0; i < 4; i++)
-        if ((selectors[i][0] == name[0] && strcmp(selectors[i], name) == 0) ||
-            (modifiers[i][0] == name[0] && strcmp(modifiers[i], name) == 0))
+    for (size_t i = 0; i < sizeof selectors / sizeof *selectors; i++)
+        if (selectors[i][0] == name[0] && strcmp(selectors[i], name) == 0)
+            return true;
+    for (size_t i = 0; i < sizeof modifiers / sizeof *modifiers; i++)
+        if (modifiers[i][0] == name[0] && strcmp(modifiers[i], name) == 0)
             return true;
     return false;
 }
@@ -133,6 +136,14 @@ static void append(struct device_list *list, int device)
 {
     if (list->count < MAX_DEVICES)
         list->devices[list->count++] = (int16_t)device;
+}
+
+static void insert_by_place(struct device_list *list, const struct device *devices, int device)
+{
+    unsigned at = list->count++;
+    for (; at && devices[list->devices[at - 1]].place > devices[device].place; at--)
+        list->devices[at] = list->devices[at - 1];
+    list->devices[at] = (int16_t)device;
 }
 
 static bool holds(const struct device_list *list, int device)
@@ -337,6 +348,13 @@ static bool within(const struct device_list *list, const struct device_list *who
     return true;
 }
 
+/* A program runs on one maker's cards. On a node with several, that is a maker whose variable picks some,
+ * else one whose variable hides all, else the one with the most cards. */
+static unsigned likelihood(const char *variable, const struct device_list *seen)
+{
+    return variable ? MAX_DEVICES + 1 + (seen->count > 0) : seen->count;
+}
+
 static void resolve_vendor(const struct resolver *resolver, enum vendor vendor, const struct device_list *all)
 {
     struct device_list allowed = openable(resolver, vendor, all), job = scheduled(resolver, all), seen;
@@ -357,12 +375,10 @@ static void resolve_vendor(const struct resolver *resolver, enum vendor vendor, 
         append(&result->given, given->devices[i]);
     result->scheduled |= job.count > 0;
 
-    /* On a node with several makes, a process that names devices of one make works on that make. */
-    if (variable && !result->variable)
-        result->seen.count = 0;
-    for (unsigned i = 0; i < seen.count && (variable || !result->variable); i++)
-        append(&result->seen, seen.devices[i]);
-    result->variable = variable ? variable : result->variable;
+    if (likelihood(variable, &seen) > likelihood(result->variable, &result->seen)) {
+        result->seen = seen;
+        result->variable = variable;
+    }
 }
 
 void visible_resolve(struct visibility *visibility, const struct device *devices, unsigned count,
@@ -374,10 +390,12 @@ void visible_resolve(struct visibility *visibility, const struct device *devices
         struct device_list all = {0};
         for (unsigned i = 0; i < count; i++)
             if (devices[i].vendor == vendor)
-                append(&all, (int)i);
+                insert_by_place(&all, devices, (int)i);
         if (all.count)
             resolve_vendor(&resolver, vendor, &all);
     }
+    long stated = text_number(request_variable(request, "SLURM_GPUS_ON_NODE"), count);
+    visibility->scheduled_count = visibility->scheduled && stated > 0 ? stated : 0;
 }
 
 int visible_device_of(const struct visibility *visibility, int rank)

@@ -17,6 +17,7 @@ struct visibility {
     const char *variable;     /* the last one that narrowed `seen`, or NULL */
     const char *doubt;        /* why an entry is UNKNOWN_DEVICE */
     bool scheduled;           /* Slurm named the job's devices, and `given` is those */
+    unsigned scheduled_count; /* the devices of all the job's tasks on this node, or 0 if unknown */
 };
 
 void visible_resolve(struct visibility *visibility, const struct device *devices, unsigned count,

@@ -41,7 +41,7 @@ static const char *value_of(const struct subject *subject, const char *variable)
                : "(hidden)";
 }
 
-static void explain_territory(const struct subject *subject)
+static void explain_share(const struct subject *subject)
 {
     const struct machine *machine = &subject->ledger->machine;
     const struct arithmetic *sum = &subject->grant->arithmetic;
@@ -62,8 +62,14 @@ static void explain_territory(const struct subject *subject)
              : machine->config.devices >= 0 ? "the setting `devices`"
                                             : "the accelerators on the PCI bus");
     }
+    if (sum->per_core) {
+        step(subject, "cores", number(sum->cores), "physical cores; without a device, each gets a thread");
+        step(subject, "share", number(formula(sum->cores, sum->devices, 1, 1, 1)), "%u / %u", sum->cores,
+             at_least_one(sum->devices));
+        return;
+    }
     step(subject, "divisor", number(machine->node->divisor),
-         machine->node->divisor == DEFAULT_DIVISOR ? "the default" : "the setting `divisor`");
+         machine->node->divisor_for_all ? "the setting `divisor`" : "the default");
     step(subject, "share", number(formula(sum->processors, sum->devices, machine->node->divisor, 1, 1)),
          "%u / %u / %u", sum->processors, at_least_one(sum->devices), machine->node->divisor);
 }
@@ -102,9 +108,10 @@ static void explain_split(const struct subject *subject)
         step(subject, "spare shares", number(sum->shares), "those that nobody holds, and at least one%s",
              subject->claim->device == UNKNOWN_DEVICE ? "; a process that sees devices takes at most one"
                                                       : "");
-    step(subject, "split", number(sum->formula), "%s among %u user%s, then %u job%s, then %u member%s",
+    step(subject, "split", number(sum->formula), "%s among %u user%s, then %u job%s, then %u member%s%s",
          spare ? "those" : "the share", sum->users, sum->users == 1 ? "" : "s", sum->jobs,
-         sum->jobs == 1 ? "" : "s", sum->members, sum->members == 1 ? "" : "s");
+         sum->jobs == 1 ? "" : "s", sum->members, sum->members == 1 ? "" : "s",
+         subject->grant->resting ? "; while it rests, the others count without it" : "");
 }
 
 static void explain_limits(const struct subject *subject)
@@ -142,15 +149,21 @@ static void explain_count(const struct subject *subject, unsigned member)
 {
     const struct identity *identity = &subject->process->facts.identity;
     const struct grant *grant = subject->grant;
+    if (grant->arithmetic.room)
+        step(subject, "room", number(grant->arithmetic.room), "the threads that its own cores hold");
     if (identity->ceiling)
-        step(subject, "ceiling", number(identity->ceiling), "the user's %s",
+        step(subject, "ceiling", number(identity->ceiling), "the user's %s%s",
              strcmp(identity->ceiling_variable, USER_COUNT_VARIABLE) == 0 ? "count at launch"
-                                                                          : identity->ceiling_variable);
+                                                                          : identity->ceiling_variable,
+             identity->ceiling > grant->budget && !identity->pin ? ", which does not fit its home and limits"
+                                                                 : "");
     if (identity->launcher_default)
         step(subject, "ceiling", json_string("none"),
              "OMP_NUM_THREADS=1 is its launcher's default, not the user's");
     const char *note = view_note(subject->ledger, member, subject->viewer);
-    step(subject, "budget", number(grant->budget), "the least of the above, and at least 1");
+    step(subject, "budget", number(grant->budget),
+         grant->budget > grant->available ? "the user's count, as far as its home and limits hold it"
+                                          : "the least of the above, and at least 1");
     if (identity->pin)
         step(subject, "threads", number(grant->guaranteed), "pinned by --threads or " PIN_VARIABLE);
     else if (subject->claim->running)
@@ -171,7 +184,7 @@ json_t *explain_member(const struct ledger *ledger, unsigned member, const struc
                               &roster->policy.grants[member],
                               viewer,
                               json_array()};
-    explain_territory(&subject);
+    explain_share(&subject);
     explain_device(&subject, &roster->members[member]);
     explain_split(&subject);
     explain_limits(&subject);

@@ -45,8 +45,9 @@ static json_t *cores_text(const struct node *node, struct core_list list)
 static json_t *view_node(const struct ledger *ledger)
 {
     const struct node *node = ledger->machine.node;
-    return json_pack("{s:i, s:i, s:i, s:i, s:o, s:b, s:b, s:f}", "processors", node->processors, "cores",
-                     node->core_count, "devices", node->device_count, "divisor", node->divisor, "reserved",
+    return json_pack("{s:i, s:i, s:i, s:i, s:b, s:o, s:b, s:b, s:f}", "processors", node->processors, "cores",
+                     node->core_count, "devices", node->device_count, "divisor", node->divisor,
+                     "divisor_for_all", node->divisor_for_all, "reserved",
                      cpus_text(&ledger->machine.config.reserved), "lending", node->lending, "simulated",
                      ledger->machine.topology_path != NULL, "outside_load", rounded(ledger->outside.cpus));
 }

@@ -105,6 +105,7 @@ static struct claim *add_member(struct ledger *ledger, struct member member, boo
         .allowed_key = with_affinity ? confinement->allowed_key : 0,
         .allowed = with_affinity && confinement->allowed_key ? &confinement->allowed : NULL,
         .ceiling = identity->ceiling,
+        .resting = !member.reserved && process->activity.resting,
         .pinned = identity->pin > 0,
         .running = identity->pin              ? identity->pin
                    : process_follows(process) ? 0

@@ -22,7 +22,8 @@ static struct origin origin_of(const struct node *node, const struct process *pr
     const struct visibility *visibility = &process->facts.visibility;
     const struct confinement *confinement = &process->confinement;
     bool own_devices = visibility->given.count < node->device_count;
-    if (identity->slurm_job >= 0 && (identity->slurm_cpus || confinement->allowed_key) &&
+    /* Variables outlive their job, as in a terminal multiplexer, so the kernel has to bear them out. */
+    if (identity->slurm_job >= 0 && confinement->allowed_key &&
         (own_devices || visibility->scheduled || sees_no_device(visibility)))
         return (struct origin){text_hash(process->uid, &identity->slurm_job, sizeof identity->slurm_job) | 1,
                                false, identity->slurm_cpus};
@@ -35,10 +36,11 @@ static struct origin origin_of(const struct node *node, const struct process *pr
 }
 
 /* Slurm binds each task to its own part, so the job's CPUs are what its tasks have between them. */
-static void add_to_scope(const struct node *node, struct scope *scope, const struct process *process)
+static void add_to_scope(struct scope *scope, const struct process *process)
 {
     const struct visibility *visibility = &process->facts.visibility;
-    cpuset_or(&scope->cpus, process->confinement.allowed_key ? &process->confinement.allowed : &node->cpus);
+    cpuset_or(&scope->cpus, &process->confinement.allowed);
+    scope->device_count = larger(scope->device_count, visibility->scheduled_count);
     for (unsigned i = 0; i < visibility->given.count && !sees_no_device(visibility); i++)
         scope->devices[visibility->given.devices[i]] = true;
 }
@@ -85,14 +87,12 @@ struct scope *scopes_assign(struct ledger *ledger, unsigned *count)
             origins[index] = origin;
         }
         origins[index].stated_cpus = larger(origins[index].stated_cpus, origin.stated_cpus);
-        add_to_scope(node, &scopes[index], process);
+        add_to_scope(&scopes[index], process);
         ledger->roster.claims[member].scope = (int)index;
     }
-    for (unsigned i = 0; i < found; i++) {
-        unsigned cpus = cpuset_count(&scopes[i].cpus),
-                 stated = smaller(origins[i].stated_cpus, node->processors);
-        scopes[i].processors = cpus >= node->processors && stated ? stated : larger(cpus, stated);
-    }
+    for (unsigned i = 0; i < found; i++)
+        scopes[i].processors =
+            larger(cpuset_count(&scopes[i].cpus), smaller(origins[i].stated_cpus, node->processors));
     if (found)
         dissolve_shared(ledger, scopes, origins, found);
     free(origins);

@@ -4,8 +4,7 @@
 
 bool process_binds(const struct ledger *ledger, const struct process *process)
 {
-    return process->member >= 0 && grant_of(ledger, process)->home.count && !process->record.terms.unbound &&
-           !ledger->machine.topology_path;
+    return process->member >= 0 && !process->record.terms.unbound && !ledger->machine.topology_path;
 }
 
 static void announce(const struct publisher *publisher, struct process *process, enum member_event event)

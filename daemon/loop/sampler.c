@@ -11,7 +11,7 @@
 /* Surveys stop for this sample once they have held up the loop for this long. */
 #define SURVEY_SLICE (2 * MILLISECOND)
 /* Routine surveys take at most one part in this many of a CPU, however many threads the members have. */
-enum { SURVEY_DUTY = 200 };
+enum { SURVEY_DUTY = 200, URGENT_SURVEY_DUTY = 50 };
 
 static bool is_in_ledger(void *ledger, pid_t pid)
 {
@@ -32,14 +32,27 @@ static void survey(struct ledger *ledger, struct process *process, pid_t last_pi
     meter->last_pid_at_survey = last_pid;
 }
 
-/* An owner may wake by starting a child, which no sample sees until a survey has found it. */
-static bool may_have_woken_by_fork(const struct process *process, const struct grant *grant, pid_t last_pid,
-                                   uint64_t now)
+/* Whether a member's threads may be waiting for CPUs while other cores are idle. */
+static bool fills_its_cpus(const struct ledger *ledger, const struct process *process, float used)
+{
+    const struct node *node = ledger->machine.node;
+    const struct grant *grant = grant_of(ledger, process);
+    const struct cpuset *allowed = ledger->roster.claims[process->member].allowed;
+    unsigned cpus =
+        node_count_cpus(node, grant->cores, allowed) + node_count_cpus(node, grant->spread, allowed);
+    return used >= 0.75F * (float)cpus && !grant->lent.count && cpuset_count(&ledger->roster.policy.free);
+}
+
+/* Only a survey finds new children, and only a survey reads how long threads have waited. */
+static bool needs_early_survey(const struct ledger *ledger, const struct process *process, float used,
+                               pid_t last_pid, uint64_t now)
 {
     const struct meter *meter = &process->meter;
-    return grant && process->activity.demand.need < grant->home.count && !process->activity.pool_lately &&
-           last_pid != meter->last_pid_at_survey &&
-           now - meter->surveyed_at > meter->survey_cost * SURVEY_DUTY;
+    uint64_t since = now - meter->surveyed_at;
+    if (process->member < 0 || used == 0 || process->activity.pool_lately)
+        return false;
+    return (last_pid != meter->last_pid_at_survey && since > meter->survey_cost * SURVEY_DUTY) ||
+           (since > meter->survey_cost * URGENT_SURVEY_DUTY && fills_its_cpus(ledger, process, used));
 }
 
 static void sample_process(struct sampler *sampler, struct ledger *ledger, struct process *process,
@@ -48,7 +61,8 @@ static void sample_process(struct sampler *sampler, struct ledger *ledger, struc
     struct meter *meter = &process->meter;
     const struct grant *grant = grant_of(ledger, process);
     uint64_t cpu = meter_sample(meter), elapsed = now - sampler->sampled_at + 1;
-    if ((now >= meter->survey_due || (cpu && may_have_woken_by_fork(process, grant, last_pid, now))) &&
+    if ((now >= meter->survey_due ||
+         needs_early_survey(ledger, process, (float)cpu / (float)elapsed, last_pid, now)) &&
         clock_now() - now < SURVEY_SLICE) {
         survey(ledger, process, last_pid);
         cpu += meter_sample(meter);
@@ -56,7 +70,10 @@ static void sample_process(struct sampler *sampler, struct ledger *ledger, struc
     if (now - meter->averaged_at >= AVERAGE_PERIOD)
         meter_average(meter, now);
     float used = (float)cpu / (float)elapsed + meter->unseen;
+    bool rested = process->activity.resting;
     activity_sample(&process->activity, grant, &(struct measurement){now, elapsed, used, meter->waiting});
+    if (grant && process->activity.resting != rested)
+        ledger_changed(ledger, CHANGE_MEMBERS);
     if (grant || process->job->reserved)
         sampler->members_cpu += (uint64_t)(used * (float)elapsed);
 }

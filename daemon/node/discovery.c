@@ -1,8 +1,11 @@
 #include "daemon/node/discovery.h"
 
+#include <errno.h>
 #include <glob.h>
 #include <hwloc/glibc-sched.h>
+#include <limits.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "common/rules/formula.h"
 #include "common/sys/file.h"
@@ -109,6 +112,7 @@ bool discover_devices(struct node *node, struct cpuset *local, hwloc_topology_t 
         sprintf(node->devices[i].pci.address, "device%u", i);
     }
     number_nodes(node);
+    discover_amd_order(node, topology ? NULL : "/sys/class/kfd/kfd/topology/nodes");
     return true;
 }
 
@@ -123,24 +127,86 @@ static bool read_field(const char *text, const char *label, char *value, size_t 
     return *value && !strchr(value, '?'); /* an uninitialised card shows question marks */
 }
 
+static void read_nvidia_names(struct device *device, const char *directory)
+{
+    char text[2048], value[sizeof device->id];
+    /* A container is shown only its own cards. The others must not keep a guessed number that one of those
+     * has. */
+    if (file_read(text, sizeof text, "%s/%s/information", directory, device->pci.address) == -ENOENT &&
+        access(directory, F_OK) == 0)
+        sprintf(device->node, "unlisted");
+    if (read_field(text, "Device Minor:", value, sizeof value))
+        snprintf(device->node, sizeof device->node, "nvidia%.10s", value);
+    if (read_field(text, "GPU UUID:", value, sizeof value))
+        sprintf(device->id, "%s", value);
+}
+
+void discover_nvidia_names(struct node *node, const char *directory)
+{
+    for (struct device *device = node->devices; device < node->devices + node->device_count; device++)
+        if (device->vendor == NVIDIA && !*device->id)
+            read_nvidia_names(device, directory);
+}
+
 void discover_names(struct node *node)
 {
+    discover_nvidia_names(node, "/proc/driver/nvidia/gpus");
     for (struct device *device = node->devices; device < node->devices + node->device_count; device++) {
-        char text[2048], value[sizeof device->id - 4];
-        const char *address = device->pci.address;
-        if (*device->id)
+        char text[64], value[sizeof device->id - 4];
+        if (*device->id || (device->vendor != AMD && device->vendor != HABANA))
             continue;
-        if (device->vendor == NVIDIA) {
-            file_read(text, sizeof text, "/proc/driver/nvidia/gpus/%s/information", address);
-            if (read_field(text, "Device Minor:", value, sizeof value))
-                snprintf(device->node, sizeof device->node, "nvidia%.10s", value);
-            if (read_field(text, "GPU UUID:", value, sizeof value))
-                sprintf(device->id, "%s", value);
-        } else if (device->vendor == AMD || device->vendor == HABANA) {
-            file_read(text, sizeof text, PCI_DIRECTORY "/%s/%s", address,
-                      device->vendor == AMD ? "unique_id" : "module_id");
-            if (read_field(text, "", value, sizeof value))
-                sprintf(device->id, device->vendor == AMD ? "GPU-%s" : "%s", value);
+        file_read(text, sizeof text, PCI_DIRECTORY "/%s/%s", device->pci.address,
+                  device->vendor == AMD ? "unique_id" : "module_id");
+        if (read_field(text, "", value, sizeof value))
+            sprintf(device->id, device->vendor == AMD ? "GPU-%s" : "%s", value);
+    }
+}
+
+static long kfd_property(const char *properties, const char *label)
+{
+    char value[24];
+    return read_field(properties, label, value, sizeof value) ? text_number(value, INT_MAX) : -1;
+}
+
+/* Writes the place of each AMD card among KFD's nodes, from 1 on. Returns how many cards it found. */
+static unsigned read_kfd_places(const struct node *node, const char *directory, uint16_t *places)
+{
+    unsigned found = 0;
+    char properties[4096];
+    for (unsigned number = 0; number < UINT16_MAX; number++) {
+        if (file_read(properties, sizeof properties, "%s/%u/properties", directory, number) == -ENOENT)
+            break;
+        /* The location is the bus, slot and function. The partitions of one card differ in the function. */
+        long location = kfd_property(properties, "\nlocation_id "),
+             domain = kfd_property(properties, "\ndomain ");
+        if (kfd_property(properties, "\nsimd_count ") <= 0 || location < 0)
+            continue;
+        char slot[48];
+        sprintf(slot, "%04lx:%02lx:%02lx.", domain > 0 ? domain : 0, location >> 8, location >> 3 & 0x1f);
+        for (unsigned i = 0; i < node->device_count; i++) {
+            if (!places[i] && node->devices[i].vendor == AMD &&
+                text_starts_with(node->devices[i].pci.address, slot)) {
+                places[i] = number + 1;
+                found++;
+            }
         }
+    }
+    return found;
+}
+
+/* KFD hides a card from anyone who may not open it, as a sandboxed daemon may not. The render nodes then
+ * stand in, since the driver numbers those in the same pass over the cards. */
+void discover_amd_order(struct node *node, const char *kfd_directory)
+{
+    uint16_t places[MAX_DEVICES] = {0};
+    unsigned cards = 0;
+    for (unsigned i = 0; i < node->device_count; i++)
+        cards += node->devices[i].vendor == AMD;
+    bool from_kfd = cards && kfd_directory && read_kfd_places(node, kfd_directory, places) == cards;
+    for (unsigned i = 0; i < node->device_count; i++) {
+        struct device *device = &node->devices[i];
+        if (device->vendor == AMD)
+            device->place =
+                from_kfd ? places[i] : strtoul(device->node + strlen(vendors[AMD].node_prefix), NULL, 10);
     }
 }

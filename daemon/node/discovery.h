@@ -17,3 +17,10 @@ bool discover_devices(struct node *node, struct cpuset *local, hwloc_topology_t 
 /* Reads the UUIDs and minor numbers that this machine's drivers have and the node still lacks. That can wake
  * a card, so it waits until a request needs them. */
 void discover_names(struct node *node);
+
+/* The part of that for NVIDIA's cards, from a directory like /proc/driver/nvidia/gpus. */
+void discover_nvidia_names(struct node *node, const char *directory);
+
+/* Sets the place of each AMD card, from a directory like /sys/class/kfd/kfd/topology/nodes, which may be
+ * NULL. */
+void discover_amd_order(struct node *node, const char *kfd_directory);

@@ -7,6 +7,9 @@
 
 #define SHED_TIME SECOND
 #define STALL_TIME SECOND
+/* Long enough that a job's pauses, such as for a checkpoint, do not resize its neighbours. */
+#define REST_TIME (5 * SECOND)
+#define RESTING_LOAD 0.25F
 /* A pool's cores go to pools the moment it is idle, but to other members only after this long. */
 #define POOL_LINGER (250 * MILLISECOND)
 
@@ -29,7 +32,7 @@ static unsigned applied(const struct activity *activity)
 void activity_start(struct activity *activity, uint64_t now)
 {
     demand_start(&activity->demand, now);
-    activity->accounted_at = activity->worked_at = activity->reported_at = now;
+    activity->accounted_at = activity->worked_at = activity->reported_at = activity->exerted_at = now;
 }
 
 /* Adds the time since the last call to the totals, before a report or a grant changes their rates. */
@@ -108,6 +111,14 @@ void activity_sample(struct activity *activity, const struct grant *grant, const
         sample.home = 0;
     }
     demand_observe(&activity->demand, &sample);
+    /* A loan comes with cores of its own. */
+    if (grant && !activity->loan)
+        spread_observe(&activity->spread, now, used, waiting, grant->cores.count);
+    else
+        activity->spread = (struct spread){0};
+    if (used + waiting >= RESTING_LOAD || pool_demand(activity))
+        activity->exerted_at = now;
+    activity->resting = now - activity->exerted_at > REST_TIME;
     activity->pool_time = 0;
     activity->pool_lately = activity->active_at && now - activity->active_at < POOL_LINGER;
 
@@ -132,7 +143,9 @@ struct usage activity_usage(const struct activity *activity, const struct grant 
     if (reserved)
         return (struct usage){.need = measured && grant->home.count ? grant->budget : 0};
 
-    struct usage usage = {.need = measured, .applied = activity->stalled ? 0 : applied(activity)};
+    struct usage usage = {.need = measured,
+                          .spread = activity->spread.cores,
+                          .applied = activity->stalled ? 0 : applied(activity)};
     if (activity->last_report.kind == REPORT_DEMAND) {
         usage.demand = pool_demand(activity);
         usage.need = larger(smaller(usage.demand, grant->budget), smaller(measured, 1)) + excess(measured, 1);
@@ -151,6 +164,6 @@ struct usage activity_usage(const struct activity *activity, const struct grant 
 
 bool usage_equal(const struct usage *a, const struct usage *b)
 {
-    return a->need == b->need && a->lasting == b->lasting && a->demand == b->demand &&
-           a->applied == b->applied;
+    return a->need == b->need && a->lasting == b->lasting && a->spread == b->spread &&
+           a->demand == b->demand && a->applied == b->applied;
 }

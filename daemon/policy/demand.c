@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #include "common/rules/formula.h"
+#include "common/sys/cpuset.h"
 
 #define SHORTEST_HOLD (100 * MILLISECOND)
 #define LONGEST_HOLD (3200 * MILLISECOND)
@@ -11,6 +12,12 @@
 #define LONGEST_BACKOFF (16 * SECOND)
 /* A release that is undone this soon gained the borrower less than it cost the owner. */
 #define FLAP (300 * MILLISECOND)
+
+#define SHORTEST_SPREAD (400 * MILLISECOND)
+#define LONGEST_SPREAD (12800 * MILLISECOND)
+/* Waiting is measured about once a second at worst, so that is how late a member may be seen to miss its
+ * cores. */
+#define SPREAD_FLAP (2 * SECOND)
 
 static const float NOISE = 0.25F, SATURATED = 0.75F, SLACK = 0.7F;
 
@@ -86,4 +93,41 @@ void demand_observe(struct demand *demand, const struct sample *sample)
     observe_need(demand, sample);
     if (sample->applied)
         observe_want(demand, sample);
+}
+
+/* Any thread waits a little now and then, so a little counts only if it lasts. */
+static bool lacks_cpus(struct spread *spread, float used, float waiting)
+{
+    spread->usual_waiting += (waiting - spread->usual_waiting) / 8;
+    float noise = 0.08F + 0.03F * used;
+    return waiting > 5 * noise || (waiting > noise && spread->usual_waiting > noise);
+}
+
+/* A member wants a core for each thread that runs, since two on one core are slower, and twice as many while
+ * threads wait. Nothing shows whether it can do with fewer but trying, which it does ever more rarely. */
+void spread_observe(struct spread *spread, uint64_t now, float used, float waiting, unsigned own)
+{
+    /* CPU clocks advance in scheduler ticks, so a sample can be a tenth too high. */
+    unsigned has = larger(spread->cores, own),
+             running = used > 1.1F * (float)own + NOISE ? threads_for(used) : 0;
+    unsigned wants =
+        lacks_cpus(spread, used, waiting) ? larger(2 * has, threads_for(used + waiting)) : running;
+    if (wants > has) {
+        if (now - spread->drew_back_at < SPREAD_FLAP && spread->hold)
+            spread->hold = doubled(spread->hold, LONGEST_SPREAD);
+        else if (!spread->cores)
+            spread->hold = SHORTEST_SPREAD;
+        spread->cores = smaller(wants, MAX_CPUS);
+        spread->drew_back_at = spread->peak = 0;
+        spread->since = now;
+        return;
+    }
+    spread->peak = larger(spread->peak, running);
+    if (now - spread->since < spread->hold)
+        return;
+    if (spread->peak < spread->cores)
+        spread->drew_back_at = now;
+    spread->cores = spread->peak;
+    spread->peak = 0;
+    spread->since = now;
 }

@@ -31,6 +31,18 @@ struct demand {
     unsigned plateau; /* the threads that it used when it last left a loan idle */
 };
 
+/* How many cores a member wants to run on, once its own are too few. Start from {0}. */
+struct spread {
+    unsigned cores; /* 0 while its own suffice */
+
+    float usual_waiting;
+    unsigned peak; /* the cores that it has used since `since` */
+    uint64_t since, drew_back_at, hold;
+};
+
+/* `used` is in CPUs, `waiting` is in threads that wait for one, and `own` is in cores. */
+void spread_observe(struct spread *spread, uint64_t now, float used, float waiting, unsigned own);
+
 /* A newcomer is taken to need its whole home. */
 void demand_start(struct demand *demand, uint64_t now);
 void demand_observe(struct demand *demand, const struct sample *sample);

@@ -5,13 +5,13 @@
 
 void node_assign_homes(struct node *node)
 {
-    struct taker takers[MAX_DEVICES];
+    struct recipient recipients[MAX_DEVICES];
     unsigned count = at_least_one(node->device_count);
     for (unsigned i = 0; i < count; i++)
-        takers[i] = (struct taker){.distance = node_distances(node, (int)i), .weight = 1};
-    partition(node, NULL, takers, count, node->home_cores);
+        recipients[i] = (struct recipient){.distance = node_distances(node, (int)i), .weight = 1};
+    partition(node, NULL, recipients, count, node->home_cores);
     for (unsigned i = 0; i < count; i++)
-        node->homes[i] = takers[i].home;
+        node->homes[i] = recipients[i].home;
 }
 
 const uint8_t *node_distances(const struct node *node, int device)
@@ -19,6 +19,14 @@ const uint8_t *node_distances(const struct node *node, int device)
     static const uint8_t equally_near[MAX_DOMAINS];
     return device >= 0 && (unsigned)device < node->device_count ? node->device_distance[device]
                                                                 : equally_near;
+}
+
+unsigned node_count_cpus(const struct node *node, struct core_list list, const struct cpuset *allowed)
+{
+    unsigned cpus = 0;
+    for (unsigned i = 0; i < list.count; i++)
+        cpus += core_cpus_within(&node->cores[list.cores[i]], allowed);
+    return cpus;
 }
 
 void node_add_cpus(const struct node *node, struct core_list list, const struct cpuset *allowed,

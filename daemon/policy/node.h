@@ -58,6 +58,9 @@ static inline unsigned core_cpus_within(const struct core *core, const struct cp
     return count;
 }
 
+/* The same for several cores. */
+unsigned node_count_cpus(const struct node *node, struct core_list list, const struct cpuset *allowed);
+
 /* Adds those of the cores' CPUs that are in `allowed`. */
 void node_add_cpus(const struct node *node, struct core_list list, const struct cpuset *allowed,
                    struct cpuset *set);

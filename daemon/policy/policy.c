@@ -11,6 +11,7 @@ void policy_clear(struct policy *policy)
     free(policy->limited);
     free(policy->groups);
     free(policy->home_cores);
+    free(policy->own_cores);
     free(policy->lent_cores);
     for (unsigned i = 0; i < SCRATCH_ARRAYS; i++)
         free(policy->scratch[i]);
@@ -50,70 +51,80 @@ void policy_budget(struct policy *policy, const struct node *node, const struct 
     policy->claims = claims;
     policy->count = count;
 
-    /* Each scope, the node's spare shares and each confinement can deal out every core once. */
-    size_t dealings = scope_count * 2 + 1;
+    /* Each scope, the node's spare shares and each confinement can give out every core once. */
+    size_t partitions = scope_count * 2 + 1;
     for (unsigned i = 0; i < count; i++) {
         policy->fair_order[i] = i;
-        dealings += claims[i].allowed != NULL;
+        partitions += claims[i].allowed != NULL;
     }
     RESERVE(policy->home_cores, policy->home_capacity,
-            dealings * (node->core_count + 2 * node->device_count + 2));
+            partitions * (node->core_count + 2 * node->device_count + 2));
     policy->home_used = 0;
     qsort_r(policy->fair_order, count, sizeof *policy->fair_order, by_user_and_job, (void *)claims);
 
     split_shares(policy, scopes, scope_count);
     apply_limits(policy);
-    for (unsigned i = 0; i < count; i++) {
-        const struct claim *claim = &claims[i];
-        struct grant *grant = &policy->grants[i];
-        unsigned most = claim->pinned ? claim->running : claim->ceiling;
-        grant->budget = most ? smaller(grant->available, most) : grant->available;
-        grant->guaranteed = claim->running ? claim->running : grant->budget;
-    }
     confine_homes(policy);
+    honour_users_counts(policy);
+    separate_homes(policy, scopes);
+    for (unsigned i = 0; i < count; i++) {
+        struct grant *grant = &policy->grants[i];
+        grant->guaranteed = claims[i].running ? claims[i].running : grant->budget;
+        grant->home = grant->homeless ? (struct core_list){0} : grant->cores;
+    }
 }
 
-/* A member is never bound to fewer CPUs than it has threads, so a home that is too small takes in the cores
- * that follow it, nearest domain first. */
-static void widen(const struct node *node, const struct claim *claim, const struct grant *grant,
-                  unsigned threads, struct cpuset *set)
+/* Adds cores from `idle` until the set has a CPU for each thread. It starts behind the member's own, so that
+ * two members seldom pick the same. */
+static void widen(const struct policy *policy, unsigned index, const struct cpuset *idle, unsigned threads,
+                  struct cpuset *set)
 {
-    const struct core *start = &node->cores[grant->home.cores[0]];
-    uint16_t order[MAX_DOMAINS];
-    node_order_domains(node, node->domains[start->domain].distance, order);
+    const struct node *node = policy->node;
+    const struct cpuset *allowed = policy->claims[index].allowed;
+    struct core_list own = policy->grants[index].cores;
     unsigned cpus = cpuset_count(set);
+    if (cpus >= threads)
+        return;
+    uint16_t order[MAX_DOMAINS];
+    order_domains_for(policy, index, order);
     for (unsigned i = 0; i < node->domain_count && cpus < threads; i++) {
         const struct domain *domain = &node->domains[order[i]];
-        struct core_list device_home =
-            node->homes[claim->device > 0 && node->device_count ? claim->device : 0];
-        unsigned from = excess(smaller(device_home.cores[0], grant->home.cores[0]), domain->first_core);
+        unsigned from = own.count && !i ? own.cores[0] - domain->first_core : 0;
         for (unsigned k = 0; k < domain->core_count && cpus < threads; k++) {
             uint16_t core = domain->first_core + (from + k) % domain->core_count;
-            cpus += excess(core_cpus_within(&node->cores[core], claim->allowed),
-                           core_cpus_within(&node->cores[core], set));
-            node_add_cpus(node, (struct core_list){&core, 1}, claim->allowed, set);
+            if (cpuset_has(idle, node->cores[core].cpus[0]) && !core_cpus_within(&node->cores[core], set)) {
+                cpus += core_cpus_within(&node->cores[core], allowed);
+                node_add_cpus(node, (struct core_list){&core, 1}, allowed, set);
+            }
         }
     }
 }
 
+/* Threads that spin for each other crawl on fewer CPUs than there are of them. So a member gets a CPU for
+ * each thread as far as idle cores go, but never a core that its owner needs. */
 void policy_place(const struct policy *policy, unsigned index, struct placement *placement)
 {
-    const struct claim *claim = &policy->claims[index];
+    const struct node *node = policy->node;
+    const struct cpuset *allowed = policy->claims[index].allowed;
     const struct grant *grant = &policy->grants[index];
-    placement->base = (struct cpuset){0};
-    node_add_cpus(policy->node, grant->home, claim->allowed, &placement->base);
-    if (!grant->home.count)
-        placement->base = claim->allowed ? *claim->allowed : policy->node->cpus;
-    else if (grant->home.count < grant->guaranteed)
-        widen(policy->node, claim, grant, grant->guaranteed, &placement->base);
+    /* No core is nearer than another to a member without a home, which would have them all without allot. */
+    placement->base = grant->home.count ? (struct cpuset){0} : policy->vacant;
+    if (allowed)
+        cpuset_and(&placement->base, allowed);
+    node_add_cpus(node, grant->cores, allowed, &placement->base);
+    if (grant->cores.count < grant->guaranteed) {
+        widen(policy, index, &policy->vacant, grant->guaranteed, &placement->base);
+        /* It enters the unused part of a busy home only once it has outgrown its own cores. */
+        if (grant->spread.count || !grant->cores.count)
+            widen(policy, index, &policy->free, grant->guaranteed, &placement->base);
+    }
+    if (!grant->cores.count && !cpuset_count(&placement->base))
+        placement->base = allowed ? *allowed : node->cpus;
 
-    placement->steady = policy->free;
-    if (claim->allowed)
-        cpuset_and(&placement->steady, claim->allowed);
-    cpuset_or(&placement->steady, &placement->base);
+    placement->steady = placement->base;
+    node_add_cpus(node, grant->spread, allowed, &placement->steady);
     placement->cpus = placement->steady;
-    node_add_cpus(policy->node, grant->lent, claim->allowed, &placement->cpus);
-    /* A lent core may be one that the widened home had already. */
-    if (grant->lent.count && grant->home.count && grant->home.count < grant->guaranteed)
-        widen(policy->node, claim, grant, grant->guaranteed + grant->lent.count, &placement->cpus);
+    node_add_cpus(node, grant->lent, allowed, &placement->cpus);
+    if (grant->lent_for_long)
+        placement->steady = placement->cpus;
 }

@@ -1,7 +1,8 @@
 /* The policy: pure functions of the node, the members and the load, with no clock, I/O or global.
  *
  * policy_budget() answers what each member is guaranteed, and runs when the members change. policy_lend()
- * adds the loans, and runs when the load does. Neither depends on the order of the claims. */
+ * says who may use the idle cores, and runs when the load changes. Neither depends on the order of the
+ * claims. */
 #pragma once
 
 #include <sys/types.h>
@@ -25,6 +26,7 @@ struct scope {
     struct cpuset cpus;
     unsigned processors;
     bool devices[MAX_DEVICES];
+    unsigned device_count; /* with those of tasks that have not arrived, or 0 if that is unknown */
 };
 
 struct claim {
@@ -39,26 +41,35 @@ struct claim {
     struct limit limits[MAX_LIMITS];
     unsigned limit_count;
 
-    unsigned ceiling; /* the user's count, or 0 */
+    unsigned
+        ceiling; /* the user's count, or 0: its budget if that fits its home, and the limit of its loans */
     unsigned running; /* the count of a fixed or pinned member, or 0 */
     bool pinned;
+    bool resting; /* it has done no work for seconds */
 };
 
 /* How a budget came about. */
 struct arithmetic {
-    unsigned processors, devices; /* of its scope */
-    unsigned shares;              /* that were split */
+    unsigned processors, devices, cores; /* of its scope */
+    bool per_core;   /* it drives no device, so it gets a thread for each core of its part */
+    unsigned shares; /* that were split */
     unsigned users, jobs, members;
     unsigned formula; /* the result, before limits */
     int limit;        /* the claim's limit that lowered it last, or -1 */
+    unsigned room;    /* the threads that its cores hold, if that lowered it, else 0 */
 };
 
 struct grant {
-    unsigned available; /* the budget, were there no ceiling */
+    unsigned available; /* the budget, were there no count of the user's */
     unsigned budget;
-    unsigned guaranteed; /* what it runs without a loan: the budget, or its fixed count */
-    struct core_list home;
-    struct core_list lent; /* one core for each lent thread */
+    unsigned guaranteed;     /* what it runs without a loan: the budget, or its fixed count */
+    struct core_list cores;  /* those that are set aside for it */
+    struct core_list home;   /* the same, or none if `homeless` */
+    struct core_list spread; /* idle cores for the threads that its own cores do not hold */
+    struct core_list lent;   /* one core for each lent thread */
+    bool lent_for_long;      /* the loan lasts long enough for all its threads to be bound there */
+    bool homeless;           /* its device is unknown, so no core is known to be near */
+    bool resting;            /* it has no device and its whole job rests, so the others count without it */
     struct arithmetic arithmetic;
 };
 
@@ -66,6 +77,7 @@ struct grant {
 struct usage {
     unsigned need;    /* what it keeps busy now, apart from its loan */
     unsigned lasting; /* the most it has needed lately */
+    unsigned spread;  /* the cores that it wants to run on, if it has outgrown its own, else 0 */
     unsigned demand;  /* what it could use if lent more; 0 if it cannot be resized */
     unsigned applied; /* what it really runs */
     bool slow;        /* it resizes too slowly for cores that are only idle for the moment */
@@ -90,15 +102,16 @@ struct policy {
     unsigned count;
 
     struct grant *grants; /* one for each claim */
-    struct cpuset free;   /* the CPUs of cores whose owners are absent or have been idle for a while */
+    struct cpuset free;   /* the CPUs of cores that no owner has needed for a while */
+    struct cpuset vacant; /* those of them that are in no busy member's home */
 
     unsigned *fair_order; /* the claims by user, then job, then order */
     unsigned *limited;
     struct limit_group *groups; /* tightest first */
     unsigned group_count;
-    uint16_t *home_cores, *lent_cores;
+    uint16_t *home_cores, *own_cores, *lent_cores;
     unsigned *scratch[4];
-    size_t capacity, home_capacity, home_used;
+    size_t capacity, home_capacity, home_used, own_capacity;
 };
 
 /* The node and the claims must outlive the results. */
@@ -106,7 +119,8 @@ void policy_budget(struct policy *policy, const struct node *node, const struct 
                    const struct scope *scopes, unsigned scope_count);
 void policy_lend(struct policy *policy, const struct load *load);
 
-/* Where a claim with a home may run. CPU sets are large, so they are built only for those who ask. */
+/* Where a claim may run, after policy_lend(). CPU sets are large, so they are built only for those who ask.
+ */
 void policy_place(const struct policy *policy, unsigned index, struct placement *placement);
 
 void policy_clear(struct policy *policy);

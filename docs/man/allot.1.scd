@@ -109,7 +109,8 @@ evaluate. Both start the user's own daemon if there is no system one.
 	If 1, *allot run* only executes the command.
 
 *CINN_NUM_THREADS*, *OMP_NUM_THREADS*
-	The first of these that the user has set is a ceiling on the count.
+	The first of these that the user has set is the count, if it fits the
+	member's home.
 
 *NO_COLOR*
 	If not empty, turns colour off.

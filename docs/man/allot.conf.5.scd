@@ -16,15 +16,16 @@ key, a bad value or a setting of more than 199 characters is an error. So is a
 line that could be read only in part, such as _reserved = 0-3;48-51_.
 
 *allotd --check* validates the file, and *systemctl reload allotd* applies it.
-Running members get their new budgets and homes at once, but a program that is
-not elastic keeps the thread count that it started with.
+Running members get their new budgets and homes at once, but a program that allot
+cannot resize keeps the thread count that it started with.
 
 # KEYS
 
 *divisor* = _NUMBER_
 	Each device's share of threads is _processors_ / _devices_ / _divisor_,
 	rounded down and at least 1. The default, 2, leaves half of the CPUs to
-	data loaders and drivers.
+	data loaders and drivers. A member without a device gets a thread for
+	each core of its part of the node instead, unless this key is set.
 
 *reserved* = _CPU-LIST_ | *none*
 	CPUs that are in no home and do not count as processors, written as the

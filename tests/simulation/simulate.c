@@ -166,7 +166,7 @@ static bool lend(struct simulation *simulation)
     policy_lend(policy, &load);
     require(simulation, broken_budget_rule(policy));
     require(simulation, broken_lending_rule(policy, &load));
-    require(simulation, broken_placement_rule(policy));
+    require(simulation, broken_placement_rule(policy, &load));
     for (unsigned i = 0; i < simulation->count; i++) {
         struct activity *activity = &simulation->members[i].activity;
         const struct grant *grant = &policy->grants[i];

@@ -42,7 +42,10 @@ def test_table_shows_the_ledger_and_each_member(node):
 
 
 def test_table_fits_80_columns_and_keeps_whole_cpu_sets(node):
-    members = [join_device(node, device, name="訓練" * 30, command="日本語 " * 25) for device in (0, 2, 4, 6)]
+    texts, members = {"name": "訓練" * 30, "command": "日本語 " * 25}, []
+    for device in (0, 2, 4, 6):
+        scattered = ",".join(str(6 * device + cpu) for cpu in (0, 3, 6, 9, 11, 48, 51, 54, 57, 59))
+        members.append(join_device(node, device, affinity=scattered, **texts))
     table = allot(node, "status")
     assert widest(table) <= 80
     unwrapped = re.sub(r",\n +", ",", table)
@@ -145,11 +148,11 @@ def test_plan_json_has_the_public_shape(bed):
 def test_plan_follows_ranks_and_config(bed):
     bed.config.write_text("divisor = 1\n")
     xml = topology.write(bed.directory / "node.xml")
-    plan = allot_json(bed, "plan", "--topology", xml, "--config", bed.config, "--ranks", 32)
-    assert plan["devices"][0]["share"] == 12 and [rank["budget"] for rank in plan["ranks"]] == [3] * 32
+    plan = allot_json(bed, "plan", "--topology", xml, "--config", bed.config, "--ranks", 24)
+    assert plan["devices"][0]["share"] == 12 and [rank["budget"] for rank in plan["ranks"]] == [4] * 24
     assert [(queue["place"], queue["host"]) for queue in plan["queues"]] == [
-        ("accelerator", 1),
-        ("cpu", 3),
+        ("accelerator", 2),
+        ("cpu", 4),
         ("serial", 0),
     ]
 

@@ -173,12 +173,12 @@ def test_a_job_starts_without_an_answer_and_joins_later(bed, daemon):
     if daemon == "stopped":
         bed.start_node().pause_daemon()
     command = ["sh", "-c", "echo $OMP_NUM_THREADS; exec sleep infinity"]
-    job = bed.start(ALLOT, "run", "--", *command, env={"OMP_NUM_THREADS": 9}, stdout=PIPE, stderr=PIPE)
-    assert job.stdout.readline() == "9\n"
+    job = bed.start(ALLOT, "run", "--", *command, env={"OMP_NUM_THREADS": 13}, stdout=PIPE, stderr=PIPE)
+    assert job.stdout.readline() == "13\n"
     assert str(bed.socket) in job.stderr.readline()
     bed.resume_daemon() if daemon == "stopped" else bed.start_node()
     member = wait_until(lambda: bed.member(job.pid))
-    assert (member["budget"], member["threads"]) == (6, 9)
+    assert (member["budget"], member["threads"]) == (6, 13)
 
 
 def test_allot_disable_makes_run_a_plain_exec_and_env_silent(node):
@@ -249,7 +249,7 @@ def test_env_enters_the_process_that_it_is_given(node):
     assert [(job["pid"], job["ranks"]) for job in node.call("Status")["jobs"]] == [(process.pid, 2)]
 
 
-@pytest.mark.parametrize(("tasks", "exports"), [(1, []), (4, ["export OMP_NUM_THREADS=4"])])
+@pytest.mark.parametrize(("tasks", "exports"), [(1, []), (4, ["export OMP_NUM_THREADS=12"])])
 def test_a_lone_slurm_task_without_devices_may_be_a_launcher(bed, tasks, exports):
     bed.start_daemon(topology.write(bed.directory / "node.xml", devices=0))
     task = bed.start("sleep", "infinity").pid

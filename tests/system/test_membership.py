@@ -83,8 +83,8 @@ def test_pinned_and_fixed_counts_stay_and_lower_no_budget(node):
 
 
 def test_without_a_daemon_the_users_count_stands_until_one_answers(bed):
-    member = bed.library_member({"OMP_NUM_THREADS": 5, **on_device(0)})
-    assert member.ask("threads") == 5
+    member = bed.library_member({"OMP_NUM_THREADS": 7, **on_device(0)})
+    assert member.ask("threads") == 7
     bed.start_node()
     bed.join(on_device(0))
     member.wait_for(3)
@@ -93,9 +93,9 @@ def test_without_a_daemon_the_users_count_stands_until_one_answers(bed):
 def test_a_stopped_daemon_delays_a_join_only_by_its_timeout(node):
     node.pause_daemon()
     start = time.monotonic()
-    member = node.library_member({"OMP_NUM_THREADS": 8, **on_device(0)})
+    member = node.library_member({"OMP_NUM_THREADS": 13, **on_device(0)})
     assert 0.1 <= time.monotonic() - start < 5
-    assert member.ask("threads") == 8
+    assert member.ask("threads") == 13
     node.resume_daemon()
     member.wait_for(6)
     assert len(node.members()) == 1

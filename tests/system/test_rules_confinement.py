@@ -125,14 +125,40 @@ def test_cpus_above_1023(bed):
     assert (field(bed, "budget"), field(bed, "cpus")) == ([7], ["1024-1030"])
 
 
-@pytest.mark.parametrize("affinity", ["8-23,56-71", None], ids=["bound", "unbound"])
-def test_a_slurm_job_is_a_node_of_its_own(node, affinity):
+def test_a_slurm_job_is_a_node_of_its_own(node):
+    affinity = "8-23,56-71"
     job = {"SLURM_JOB_ID": 5, "SLURM_CPUS_ON_NODE": 32, "SLURM_JOB_GPUS": 3, "CUDA_VISIBLE_DEVICES": 0}
     node.join(job, affinity=affinity, device_nodes=["nvidia3"])
     assert (field(node, "budget"), field(node, "devices")) == ([16], [[topology.address(3)]])
-    assert not affinity or field(node, "home") == [affinity]
+    assert field(node, "home") == [affinity]
     node.join(job, affinity=affinity, device_nodes=["nvidia3"])
     assert field(node, "budget") == [8, 8]
+
+
+def test_slurms_variables_alone_make_an_ordinary_job(node):
+    node.join({"CUDA_VISIBLE_DEVICES": 0})
+    node.join({"SLURM_JOB_ID": 5, "SLURM_CPUS_ON_NODE": 96, "SLURM_JOB_GPUS": 3, "CUDA_VISIBLE_DEVICES": 3})
+    assert (field(node, "budget"), field(node, "home")) == ([6, 6], ["0-5,48-53", "18-23,66-71"])
+
+
+def test_homes_keep_off_a_slurm_jobs_cpus(node):
+    job = {"SLURM_JOB_ID": 5, "SLURM_CPUS_ON_NODE": 32, "SLURM_JOB_GPUS": 3, "CUDA_VISIBLE_DEVICES": 0}
+    node.join({"CUDA_VISIBLE_DEVICES": 2})
+    node.join(job, affinity="8-23,56-71", device_nodes=["nvidia3"])
+    assert (field(node, "budget"), field(node, "home")) == ([6, 16], ["0-5,48-53", "8-23,56-71"])
+
+
+@pytest.mark.parametrize(("variables", "budget"), [({}, 6), ({"OMP_NUM_THREADS": 12}, 12)])
+def test_slurm_tasks_with_a_device_each_have_their_final_budget_on_arrival(node, variables, budget):
+    job = {"SLURM_JOB_ID": 5, "SLURM_STEP_ID": 0, "SLURM_STEP_TASKS_PER_NODE": 8, **variables}
+    job |= {"SLURM_CPUS_ON_NODE": 96, "SLURM_GPUS_ON_NODE": 8, "CUDA_VISIBLE_DEVICES": 0}
+    for task in range(8):
+        own = {
+            "affinity": f"{task * 6}-{task * 6 + 5},{task * 6 + 48}-{task * 6 + 53}",
+            "device_nodes": [f"nvidia{task}"],
+        }
+        node.join({**job, "SLURM_LOCALID": task, "SLURM_STEP_GPUS": task}, launcher={"pid": 1}, **own)
+        assert field(node, "budget") == [budget] * (task + 1)
 
 
 def test_slurm_jobs_do_not_dilute_each_other(node):
@@ -140,6 +166,6 @@ def test_slurm_jobs_do_not_dilute_each_other(node):
     for rank in range(4):
         job = {"SLURM_JOB_ID": 6, "SLURM_CPUS_ON_NODE": 48, "SLURM_JOB_GPUS": "4,5", "LOCAL_RANK": rank}
         node.join(job, affinity="24-47,72-95", device_nodes=["nvidia4", "nvidia5"])
-    assert field(node, "budget") == [8, 6, 6, 6, 6]
+    assert field(node, "budget") == [16, 6, 6, 6, 6]
     homes = [cpu_list(home) for home in field(node, "home")]
     assert sum(map(len, homes)) == len(set().union(*homes)) == 64

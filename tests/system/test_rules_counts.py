@@ -18,6 +18,7 @@ for rank in range(int(ranks)):
 last.wait()
 """
 RANK = "sh -c 'echo $OMP_NUM_THREADS; exec sleep infinity'"
+SPIN = "while :; do :; done"
 WHOLE_NODE_TASK = {
     "SLURM_JOB_ID": 7,
     "SLURM_STEP_ID": 0,
@@ -110,6 +111,52 @@ def test_a_process_without_a_device_gets_the_shares_that_nobody_holds(node, held
     assert budgets(node, [*ranks, on_device(node, "")]) == [6] * held + [budget]
 
 
+@pytest.mark.parametrize(
+    ("config", "devices", "budget"), [("", 0, 32), ("", 4, 32), ("divisor = 2", 0, 16), ("divisor = 4", 4, 8)]
+)
+def test_a_process_without_a_device_gets_a_thread_a_core_unless_the_admin_set_the_divisor(
+    bed, config, devices, budget
+):
+    topology.serve(bed, config, cores=16, threads=1, devices=devices)
+    process = on_device(bed, "")
+    assert budgets(bed) == [budget]
+    steps = {step["name"]: step["value"] for step in bed.call("Explain", pid=process.pid)["steps"]}
+    assert ("divisor" in steps, steps["split"]) == (bool(config), str(budget))
+
+
+def test_a_job_without_a_device_has_the_cores_of_one_that_rests_until_that_wakes(bed):
+    topology.serve(bed, devices=0)
+    notebook = bed.start("sh", "-c", f"read go; {SPIN}", stdin=subprocess.PIPE)
+    job = bed.start("sh", "-c", SPIN)
+    for process in (notebook, job):
+        bed.call("Join", pid=process.pid, request={})
+    assert budgets(bed, [notebook, job]) == [24, 24]
+    wait_until(lambda: budgets(bed, [notebook, job]) == [24, 48])
+    print(file=notebook.stdin, flush=True)
+    wait_until(lambda: budgets(bed, [notebook, job]) == [24, 24])
+
+
+def test_a_process_without_a_device_gets_cores_of_its_own_when_every_device_is_held(node):
+    for rank in range(8):
+        rank_of(node, rank, 8)
+    on_device(node, "")
+    homes = [cpu_list(member["home"]) for member in node.members()]
+    assert (budgets(node), len(homes[-1])) == ([6] * 9, 6)
+    assert sum(map(len, homes)) == len(set().union(*homes)) == 96
+
+
+def test_a_member_spreads_while_its_threads_wait_and_then_draws_back(bed):
+    topology.serve(bed, packages=2, cores=32, threads=1, devices=64)
+    script = f'read go; for i in 1 2 3 4; do {SPIN} & all="$all $!"; done; read stop; kill $all; read end'
+    rank = bed.start("sh", "-c", script, stdin=subprocess.PIPE)
+    bed.call("Join", pid=rank.pid, request={"environment": {"CUDA_VISIBLE_DEVICES": "40"}})
+    assert bed.member(rank.pid)["cpus"] == "40"
+    print(file=rank.stdin, flush=True)
+    wait_until(lambda: cpu_list(bed.member(rank.pid)["cpus"]) >= {32, 33, 34, 40})
+    print(file=rank.stdin, flush=True)
+    wait_until(lambda: bed.member(rank.pid)["cpus"] == "40")
+
+
 def test_idle_notebooks_take_nothing_from_a_job(node):
     for _ in range(3):
         node.join()
@@ -136,6 +183,9 @@ def test_torchruns_default_of_one_is_not_the_users(node, launchers_variables, bu
         ({}, 6, None),
         ({"OMP_NUM_THREADS": 6}, 6, None),
         ({"OMP_NUM_THREADS": 1}, 1, "of the 6 threads available"),
+        ({"OMP_NUM_THREADS": 12}, 12, None),
+        ({"OMP_NUM_THREADS": 12, "CUDA_VISIBLE_DEVICES": 3}, 12, None),
+        ({"OMP_NUM_THREADS": 13, "CUDA_VISIBLE_DEVICES": 3}, 6, "does not fit the home"),
         ({"OMP_NUM_THREADS": 96}, 6, "OMP_NUM_THREADS=96 is above the budget"),
         ({"OMP_NUM_THREADS": "4,3,2"}, 4, "of the 6 threads available"),
         ({"OMP_NUM_THREADS": " 4 "}, 4, "of the 6 threads available"),
@@ -150,7 +200,7 @@ def test_torchruns_default_of_one_is_not_the_users(node, launchers_variables, bu
     ],
     ids=str,
 )
-def test_the_users_count_is_a_ceiling(node, variables, count, remark):
+def test_the_users_count_stands_if_it_fits_the_home(node, variables, count, remark):
     environment, lines = exported(node, env=variables)
     assert environment["OMP_NUM_THREADS"] == str(count)
     assert [remark in line for line in lines] == ([True] if remark else [])

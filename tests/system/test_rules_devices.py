@@ -223,3 +223,24 @@ def test_mixed_models_have_no_known_order_and_allot_imposes_none(bed):
 def test_a_variable_picks_its_own_make_on_a_node_with_two(bed):
     topology.serve(bed, pci_type=[topology.NVIDIA] * 4 + [ASCEND] * 4)
     check(bed, {"ASCEND_RT_VISIBLE_DEVICES=1": 5, "CUDA_VISIBLE_DEVICES=1": 1})
+
+
+@pytest.mark.parametrize(
+    ("variables", "device"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": 1}, 3),
+        ({"CUDA_VISIBLE_DEVICES": 2}, 4),
+        ({"ROCR_VISIBLE_DEVICES": 1}, 2),
+        ({"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": 0}, 0),
+        ({"LOCAL_RANK": 1}, 2),
+    ],
+    ids=str,
+)
+def test_a_node_with_two_makers_cards_has_homes(bed, variables, device):
+    amd = "1200 [1002:74a1]"
+    topology.serve(bed, devices=5, pci_type=[amd, topology.NVIDIA, amd, topology.NVIDIA, amd])
+    member = bed.member(bed.join(variables).pid)
+    assert (member["devices"], member["home"]) == (
+        [topology.address(device)],
+        bed.call("Status")["devices"][device]["home"],
+    )

@@ -63,7 +63,18 @@ def test_a_new_daemon_takes_over_everything_and_old_clients_go_on_working(bed, r
     rank = "LOCAL_RANK={} LOCAL_WORLD_SIZE=3 sleep infinity"
     script = f"{rank.format(1)} & read go; {rank.format(2)}; :"
     job = bed.start(
-        allot, "run", "--ranks", 3, "--name", "train", "--", "sh", "-c", script, stdin=subprocess.PIPE
+        allot,
+        "run",
+        "--ranks",
+        3,
+        "--name",
+        "train",
+        "--",
+        "sh",
+        "-c",
+        script,
+        stdin=subprocess.PIPE,
+        env=on_device("1,2,3"),
     )
     wait_until(lambda: len(bed.members()) == 6 and bed.member(fixed.pid)["mode"] == "fixed")
     bed.call("SetCap", job="train", threads=9)

@@ -24,8 +24,8 @@ static unsigned sample(unsigned beside)
 static void a_waking_child_costs_a_borrower_one_core_of_its_own_home(void **state)
 {
     (void)state;
-    const struct claim claim = {.device = NO_DEVICE, .scope = -1};
-    policy_budget(&policy, made_up_node((struct shape){1, CORES, 1, 0}), &claim, 1, NULL, 0);
+    const struct claim claim = {.device = 0, .scope = -1};
+    policy_budget(&policy, made_up_node((struct shape){1, CORES, 1, 1}), &claim, 1, NULL, 0);
     demand_start(&activity.demand, now);
     for (int round = 0; round < 10; round++) {
         for (int quiet = 0; quiet < 50; quiet++)

@@ -1,6 +1,6 @@
 /* Budgets without a daemon, on a made-up node of 96 CPUs. The linker swaps in its CPUs, devices and quota. */
 #include <errno.h>
-#include <unistd.h>
+#include <stdlib.h>
 
 #include "client/lib/membership/join.h"
 #include "common/rules/devices.h"
@@ -9,13 +9,21 @@
 #include "tests/unit/unit.h"
 
 static int devices_on_bus;
-static unsigned quota_millicpus;
+static unsigned quota_millicpus, cores = 48;
 
-long __real_sysconf(int name);
-
-long __wrap_sysconf(int name)
+int __wrap_cpuset_online(struct cpuset *set)
 {
-    return name == _SC_NPROCESSORS_ONLN ? 96 : __real_sysconf(name);
+    return cpuset_parse(set, "0-95");
+}
+
+/* The only such file that is read lists the CPUs of one core. */
+int __wrap_cpuset_read_file(struct cpuset *set, const char *path)
+{
+    unsigned core = strtoul(path + strcspn(path, "0123456789"), NULL, 10) % cores;
+    *set = (struct cpuset){0};
+    for (unsigned cpu = core; cpu < 96; cpu += cores)
+        cpuset_add(set, cpu);
+    return 0;
 }
 
 int __wrap_devices_scan(struct device *devices, const char *directory, const struct pci_id *further,
@@ -59,9 +67,29 @@ static void the_formula_counts_the_nodes_devices(void **state)
     assert_int_equal(threads("{'environment': {'CUDA_VISIBLE_DEVICES': '3'}}"), 6);
     assert_int_equal(threads("{'ranks': 16}"), 3);
     assert_int_equal(threads("{'ranks': 4, 'environment': {'CUDA_VISIBLE_DEVICES': '0,1'}}"), 3);
-    assert_int_equal(
-        threads("{'environment': {'SLURM_JOB_ID': '1', 'SLURM_CPUS_ON_NODE': '32', 'SLURM_JOB_GPUS': '3'}}"),
-        16);
+}
+
+#define SLURM_JOB "'environment': {'SLURM_JOB_ID': '1', 'SLURM_CPUS_ON_NODE': '32', 'SLURM_JOB_GPUS': '3'}"
+
+static void a_slurm_job_is_a_node_of_its_own_only_if_it_is_confined(void **state)
+{
+    (void)state;
+    devices_on_bus = 8;
+    assert_int_equal(threads("{'affinity': '0-15,48-63', " SLURM_JOB "}"), 16);
+    assert_int_equal(threads("{'affinity': '0-95', " SLURM_JOB "}"), 6);
+}
+
+static void only_a_process_that_sees_a_device_is_halved(void **state)
+{
+    (void)state;
+    devices_on_bus = 0;
+    assert_int_equal(threads("{'affinity': '0-3,48-51'}"), 4);
+    cores = 96;
+    assert_int_equal(threads("{}"), 96);
+    devices_on_bus = 8;
+    assert_int_equal(threads("{}"), 6);
+    assert_int_equal(threads("{'environment': {'CUDA_VISIBLE_DEVICES': ''}}"), 12);
+    cores = 48;
 }
 
 static void without_accelerators_the_ranks_split_one_share(void **state)
@@ -113,6 +141,8 @@ int main(void)
         cmocka_unit_test(the_formula_counts_the_nodes_devices),
         cmocka_unit_test(without_accelerators_the_ranks_split_one_share),
         cmocka_unit_test(one_device_on_an_unreadable_bus_is_taken_for_one_of_eight),
+        cmocka_unit_test(a_slurm_job_is_a_node_of_its_own_only_if_it_is_confined),
+        cmocka_unit_test(only_a_process_that_sees_a_device_is_halved),
         cmocka_unit_test(the_users_count_stands),
         cmocka_unit_test(confinement_caps_the_sum),
     };

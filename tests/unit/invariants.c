@@ -10,12 +10,12 @@ static bool is_under(const struct claim *claim, const struct limit *limit)
     return false;
 }
 
-/* Everyone gets one thread, whatever the limit, so budgets of 1 are left out. */
+/* Everyone gets one thread, whatever the limit, so budgets of 1 are left out. So are members that rest. */
 static unsigned budgets_under(const struct policy *policy, const struct limit *limit)
 {
     unsigned sum = 0;
     for (unsigned i = 0; i < policy->count; i++)
-        if (policy->grants[i].budget > 1 && is_under(&policy->claims[i], limit))
+        if (policy->grants[i].budget > 1 && !policy->grants[i].resting && is_under(&policy->claims[i], limit))
             sum += policy->grants[i].budget;
     return sum;
 }
@@ -28,7 +28,12 @@ const char *broken_budget_rule(const struct policy *policy)
         if (!grant->budget)
             return "a budget is at least 1";
         if (claim->ceiling && !claim->pinned && grant->budget > claim->ceiling)
-            return "the user's count is a ceiling";
+            return "nobody gets more than the user's count";
+        if (grant->budget > grant->available && !claim->ceiling)
+            return "only the user's count raises a budget";
+        if (grant->cores.count && !grant->resting &&
+            grant->budget > node_count_cpus(policy->node, grant->cores, claim->allowed))
+            return "a member's own cores have a CPU for each thread of its budget";
         if (grant->guaranteed != (claim->running ? claim->running : grant->budget))
             return "a member is guaranteed its budget, or its fixed count";
         for (unsigned k = 0; k < claim->limit_count; k++)
@@ -43,7 +48,7 @@ unsigned mark_needed_cores(const struct policy *policy, const struct load *load,
     unsigned count = 0;
     memset(needed, 0, policy->node->core_count);
     for (unsigned i = 0; i < policy->count; i++) {
-        struct core_list home = policy->grants[i].home;
+        struct core_list home = policy->grants[i].cores;
         for (unsigned k = 0; k < smaller(load->usages[i].need, home.count); k++) {
             count += !needed[home.cores[k]];
             needed[home.cores[k]] = true;
@@ -87,6 +92,14 @@ const char *broken_lending_rule(const struct policy *policy, const struct load *
     bool taken[MAX_CPUS];
     unsigned needed = mark_needed_cores(policy, load, taken), lent = 0;
     for (unsigned i = 0; i < policy->count; i++) {
+        struct core_list spread = policy->grants[i].spread;
+        for (unsigned k = 0; k < spread.count; k++, needed++) {
+            if (taken[spread.cores[k]])
+                return "one member at most spreads onto a core, and only while its owner does not need it";
+            taken[spread.cores[k]] = true;
+        }
+    }
+    for (unsigned i = 0; i < policy->count; i++) {
         struct core_list loan = policy->grants[i].lent;
         const char *broken = loan.count ? broken_borrower_rule(policy, load, i) : NULL;
         if (broken)
@@ -104,8 +117,15 @@ const char *broken_lending_rule(const struct policy *policy, const struct load *
     return NULL;
 }
 
-const char *broken_placement_rule(const struct policy *policy)
+const char *broken_placement_rule(const struct policy *policy, const struct load *load)
 {
+    const struct node *node = policy->node;
+    struct cpuset needed = {0};
+    for (unsigned i = 0; i < policy->count; i++) {
+        struct core_list own = policy->grants[i].cores;
+        node_add_cpus(node, (struct core_list){own.cores, smaller(load->usages[i].need, own.count)}, NULL,
+                      &needed);
+    }
     for (unsigned i = 0; i < policy->count; i++) {
         const struct cpuset *allowed =
             policy->claims[i].allowed ? policy->claims[i].allowed : &policy->node->cpus;
@@ -117,11 +137,20 @@ const char *broken_placement_rule(const struct policy *policy)
         if (!cpuset_contains(&placement.cpus, &placement.steady) ||
             !cpuset_contains(&placement.steady, &placement.base))
             return "loans and idle cores only add to a member's CPUs";
-        if (cpuset_count(&placement.base) < smaller(grant->guaranteed, cpuset_count(allowed)))
-            return "a member whose loans run out still has a CPU for each thread";
-        if (cpuset_count(&placement.cpus) <
-            smaller(grant->guaranteed + grant->lent.count, cpuset_count(allowed)))
-            return "nobody is bound to fewer CPUs than it has threads";
+        if (!cpuset_count(&placement.base))
+            return "everyone has somewhere to run";
+
+        struct cpuset idle = policy->vacant, own = {0}, beyond = placement.cpus;
+        cpuset_and(&idle, allowed);
+        if (cpuset_count(&placement.base) < grant->guaranteed && !cpuset_contains(&placement.base, &idle))
+            return "nobody is bound to fewer CPUs than it has threads while a core is vacant";
+        node_add_cpus(node, grant->cores, allowed, &own);
+        cpuset_subtract(&beyond, &own);
+        if ((grant->cores.count || cpuset_count(&idle)) && cpuset_intersects(&beyond, &needed))
+            return "beyond its own cores, nobody runs on one that its owner needs";
+        if (grant->lent.count && grant->cores.count >= grant->budget &&
+            cpuset_count(&placement.cpus) < grant->budget + grant->lent.count)
+            return "a borrower has a CPU for each thread";
     }
     return NULL;
 }

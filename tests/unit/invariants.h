@@ -5,7 +5,7 @@
 
 const char *broken_budget_rule(const struct policy *policy);
 const char *broken_lending_rule(const struct policy *policy, const struct load *load);
-const char *broken_placement_rule(const struct policy *policy);
+const char *broken_placement_rule(const struct policy *policy, const struct load *load);
 
 /* Marks the cores that their owners need now, and returns how many there are. */
 unsigned mark_needed_cores(const struct policy *policy, const struct load *load, bool needed[MAX_CPUS]);

@@ -1,4 +1,4 @@
-/* Reading cgroups and the PCI bus, from made-up trees. */
+/* Reading cgroups, the PCI bus and the drivers' files, from made-up trees. */
 #include <errno.h>
 #include <ftw.h>
 #include <stdio.h>
@@ -7,7 +7,9 @@
 #include <unistd.h>
 
 #include "common/rules/devices.h"
+#include "common/rules/visible.h"
 #include "common/sys/cgroup.h"
+#include "daemon/node/discovery.h"
 #include "tests/unit/unit.h"
 
 #define V2 "30 24 0:26 / %1$s/v2 rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -239,6 +241,72 @@ static void an_unreadable_bus_is_not_an_empty_one(void **state)
     assert_int_equal(devices_scan(devices, missing, NULL, 0), -ENOENT);
 }
 
+static void neuron_and_tpu_are_told_from_their_makers_network_cards(void **state)
+{
+    (void)state;
+    put_function("0000:00:04.0", "0x1ae0", "0x005e", "0xff0000");
+    put_function("0000:00:05.0", "0x1ae0", "0x0042", "0x020000");
+    put_function("0000:10:1c.0", "0x1d0f", "0x7164", "0x088000");
+    put_function("0000:10:1d.0", "0x1d0f", "0xefa1", "0x020000");
+    put_function("0000:10:1e.0", "0x1d0f", "0x8061", "0x010802");
+    assert_string_equal(scan(NULL, 0), "0000:00:04.0 TPU, 0000:10:1c.0 Neuron");
+}
+
+static struct node node;
+
+/* Card i is at bus 0x10 + i, and its node has the number `first` + i. */
+static void make_cards(enum vendor vendor, unsigned count, unsigned first)
+{
+    node.device_count = count;
+    for (unsigned i = 0; i < count; i++) {
+        node.devices[i] = (struct device){.vendor = vendor};
+        sprintf(node.devices[i].pci.address, "0000:%02x:00.0", (0x10 + i) & 0xff);
+        sprintf(node.devices[i].node, "%s%u", vendors[vendor].node_prefix, first + i);
+    }
+}
+
+/* The cards that a process sees, in its order. It may open only `device_node`, unless that is NULL. */
+static const char *seen_cards(char *device_node)
+{
+    static char text[MAX_DEVICES + 1];
+    struct request request = EMPTY_REQUEST;
+    struct visibility visibility;
+    request.lists_device_nodes = device_node;
+    request.device_nodes = (struct strings){device_node, device_node ? strlen(device_node) + 1 : 0};
+    visible_resolve(&visibility, node.devices, node.device_count, &request);
+    for (unsigned i = 0; i < visibility.seen.count; i++)
+        text[i] = (char)('0' + visibility.seen.devices[i]);
+    text[visibility.seen.count] = '\0';
+    return text;
+}
+
+static void amd_cards_are_numbered_as_kfd_lists_them_or_else_by_render_node(void **state)
+{
+    (void)state;
+    make_cards(AMD, 3, 128);
+    sprintf(node.devices[0].node, "renderD140");
+    put("0", "properties", "cpu_cores_count 64\nsimd_count 0\nlocation_id 0\ndomain 0");
+    put("1", "properties", "cpu_cores_count 0\nsimd_count 440\nlocation_id 4608\ndomain 0");
+    put("2", "properties", "cpu_cores_count 0\nsimd_count 440\nlocation_id 4096\ndomain 0");
+    put("3", "properties", "");
+    discover_amd_order(&node, tree);
+    assert_string_equal(seen_cards(NULL), "120");
+    put("3", "properties", "cpu_cores_count 0\nsimd_count 440\nlocation_id 4352\ndomain 0");
+    discover_amd_order(&node, tree);
+    assert_string_equal(seen_cards(NULL), "201");
+}
+
+static void a_card_that_a_container_is_shown_counts_once(void **state)
+{
+    (void)state;
+    make_cards(NVIDIA, 4, 0);
+    discover_nvidia_names(&node, "/nonexistent");
+    assert_string_equal(seen_cards("nvidia1"), "1");
+    put("0000:13:00.0", "information", "GPU UUID: \t GPU-5eed\nDevice Minor: \t 1");
+    discover_nvidia_names(&node, tree);
+    assert_string_equal(seen_cards("nvidia1"), "3");
+}
+
 #define IN_A_TREE(test) cmocka_unit_test_setup_teardown(test, make_tree, remove_tree)
 
 int main(void)
@@ -256,6 +324,9 @@ int main(void)
         IN_A_TREE(management_graphics_switches_and_virtual_functions_are_not_devices),
         IN_A_TREE(the_admins_ids_add_to_the_table),
         IN_A_TREE(an_unreadable_bus_is_not_an_empty_one),
+        IN_A_TREE(neuron_and_tpu_are_told_from_their_makers_network_cards),
+        IN_A_TREE(amd_cards_are_numbered_as_kfd_lists_them_or_else_by_render_node),
+        IN_A_TREE(a_card_that_a_container_is_shown_counts_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,8 +5,8 @@ foreach name, parts : {
   'activity': policy_checks,
   'demand': policy,
   'fallback': declare_dependency(sources: '../../client/lib/membership/fallback.c', dependencies: common,
-    link_args: '-Wl,--wrap=sysconf,--wrap=devices_scan,--wrap=cgroup_read_limits'),
-  'kernel_files': common,
+    link_args: '-Wl,--wrap=cpuset_online,--wrap=cpuset_read_file,--wrap=devices_scan,--wrap=cgroup_read_limits'),
+  'kernel_files': daemon,
   'launchers': common,
   'policy': policy_checks,
 }

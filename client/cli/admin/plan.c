@@ -165,8 +165,11 @@ static void print_table(const struct ledger *ledger, const json_t *queues)
     const char *reserved = field_text(ledger->node, "reserved");
     output_wrap(stdout, 0, "%d CPU%s, %d core%s, %d device%s%s%s", processors, plural(processors), cores,
                 plural(cores), devices, plural(devices), *reserved ? "; reserved CPUs " : "", reserved);
-    printf("A share is %d / %d / %d threads, rounded down and at least 1.\n", processors,
-           devices ? devices : 1, divisor);
+    if (!devices && !json_is_true(json_object_get(ledger->node, "divisor_for_all")))
+        puts("Without a device, a member gets a thread for each core of its part of the node.");
+    else
+        printf("A share is %d / %d / %d threads, rounded down and at least 1.\n", processors,
+               devices ? devices : 1, divisor);
     if (ledger->device_count) {
         print_devices(ledger);
         print_map(ledger->cores);

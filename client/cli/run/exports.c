@@ -27,8 +27,9 @@ static void remark(const struct request *request, const struct identity *identit
         cli_warn("%s=%s holds each rank to %u of the %u threads available; unset it to use them all",
                  variable, request_variable(request, variable), admission->threads, admission->available);
     else if (identity->ceiling > admission->threads)
-        cli_warn("%s=%s is above the budget, so each rank gets %u; --threads N pins a count", variable,
-                 request_variable(request, variable), admission->threads);
+        cli_warn("%s=%s is above the budget and does not fit the home, so each rank gets %u; --threads N "
+                 "pins a count",
+                 variable, request_variable(request, variable), admission->threads);
 }
 
 static bool is_users(const char *name)

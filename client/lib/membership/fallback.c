@@ -1,7 +1,7 @@
 /* A budget without a ledger. It cannot know of other jobs, so it assumes that every device has one. */
 #include <argz.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "client/lib/membership/join.h"
 #include "common/rules/formula.h"
@@ -27,7 +27,9 @@ static struct view view_devices(const struct request *request)
     if (count > 0) {
         struct visibility visibility;
         visible_resolve(&visibility, devices, smaller(count, MAX_DEVICES), request);
-        view = (struct view){count, visibility.seen.count, visibility.given.count, visibility.scheduled};
+        view =
+            (struct view){count, visibility.seen.count,
+                          larger(visibility.given.count, visibility.scheduled_count), visibility.scheduled};
     } else if (count < 0) {
         unsigned listed = visible_listed(request),
                  nodes = argz_count(request->device_nodes.text, request->device_nodes.length);
@@ -58,14 +60,32 @@ static unsigned affinity_count(const struct cpuset *affinity)
     return cpuset_count(affinity) ? cpuset_count(affinity) : MAX_CPUS;
 }
 
+static unsigned count_cores(const struct cpuset *cpus)
+{
+    struct cpuset counted = {0}, siblings;
+    unsigned cores = 0;
+    CPUSET_FOREACH(cpu, cpus) {
+        char path[96];
+        if (cpuset_has(&counted, cpu))
+            continue;
+        cores++;
+        sprintf(path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
+        if (cpuset_read_file(&siblings, path) == 0)
+            cpuset_or(&counted, &siblings);
+    }
+    return cores;
+}
+
 void join_fallback(const struct request *request, struct admission *admission)
 {
     struct identity identity;
     identity_read(&identity, request);
     struct view view = view_devices(request);
-    unsigned online = at_least_one(sysconf(_SC_NPROCESSORS_ONLN)), processors = online,
-             devices = view.devices;
-    if (identity.slurm_cpus && (view.scheduled || !devices)) {
+    struct cpuset node = request->affinity;
+    cpuset_online(&node);
+    const struct cpuset *own_cpus = cpuset_count(&request->affinity) ? &request->affinity : &node;
+    unsigned online = at_least_one(cpuset_count(&node)), processors = online, devices = view.devices;
+    if (identity.slurm_cpus && !cpuset_contains(own_cpus, &node) && (view.scheduled || !devices)) {
         processors = smaller(identity.slurm_cpus, online);
         devices = view.given;
     }
@@ -83,9 +103,14 @@ void join_fallback(const struct request *request, struct admission *admission)
 
     unsigned cpus = affinity_count(&request->affinity);
     bool cpus_each = identity.ranks && cpus < affinity_count(&request->launcher.affinity);
+    unsigned share = formula(processors, devices, DEFAULT_DIVISOR, 1, per_device);
+    /* Without a device it gets a thread for each core of its part. */
+    if (!view.seen) {
+        cpus = count_cores(own_cpus);
+        share = formula(processors * cpus / at_least_one(cpuset_count(own_cpus)), devices, 1, 1, per_device);
+    }
     unsigned confined = smaller(cpus / (cpus_each ? at_least_one(started) : ranks), quota() / ranks);
-    unsigned budget =
-        smaller(formula(processors, devices, DEFAULT_DIVISOR, 1, per_device), at_least_one(confined));
+    unsigned budget = smaller(share, at_least_one(confined));
 
     bool unknown_ranks = !view.devices && ranks == 1 && !started && request->script;
     unsigned own = identity.pin ? identity.pin : smaller(identity.ceiling, MAX_THREADS);
