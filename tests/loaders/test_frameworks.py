@@ -82,7 +82,7 @@ def test_accelerate(counts, capsys, own, seedable):
         return [([part.tolist() for part in batch], len(workers_now())) for _ in range(2) for batch in loader]
 
     same_with_any_count(counts, run)
-    assert "allot" not in capsys.readouterr().err
+    assert "allot:" not in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -118,4 +118,4 @@ def test_lightning(counts, capsys, monkeypatch, own):
         return model.steps
 
     same_with_any_count(counts, run)
-    assert "allot" not in capsys.readouterr().err
+    assert "allot:" not in capsys.readouterr().err

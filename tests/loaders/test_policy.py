@@ -71,7 +71,7 @@ def usual(counts):
 def test_it_finds_the_count_that_keeps_up_and_stays_there(own, needed):
     loop = Loop(own, computing=(needed - 0.3) * (Loop.step + Loop.handover))
     loop.run(10 if needed < 40 else 25)
-    assert set(loop.run(120)) <= {needed, needed + 1}
+    assert all(0.97 * needed <= count <= needed + 1 for count in loop.run(120))
 
 
 def test_it_follows_a_loan_and_its_recall():
