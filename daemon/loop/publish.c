@@ -2,6 +2,9 @@
 
 #include "daemon/ledger/members.h"
 
+enum { WAKE_UPS_PER_SECOND = 1000 };
+#define WAKE_UP_BURST (128 * SECOND / WAKE_UPS_PER_SECOND)
+
 bool process_binds(const struct ledger *ledger, const struct process *process)
 {
     return process->member >= 0 && !process->record.terms.unbound && !ledger->machine.topology_path;
@@ -100,23 +103,37 @@ static void wake_helpers(struct job *job)
     job->moved = false;
 }
 
-void publish_all(const struct publisher *publisher)
+/* On a crowded node one arrival moves hundreds of jobs, and all their helpers at once would keep the daemon
+ * from its CPU. Those past the limit are woken at a later sample, and each looks at its pages once a second
+ * anyway. */
+static void wake_helpers_in_turn(struct publisher *publisher)
+{
+    uint64_t now = clock_coarse();
+    struct job *job;
+    publisher->has_moves_waiting = false;
+    TAILQ_FOREACH(job, &publisher->ledger->jobs, in_ledger) {
+        if (!job->moved)
+            continue;
+        if ((publisher->has_moves_waiting = !allowance_covers(&publisher->wake_ups, WAKE_UP_BURST, now)))
+            return;
+        allowance_charge(&publisher->wake_ups, SECOND / WAKE_UPS_PER_SECOND, now);
+        wake_helpers(job);
+    }
+}
+
+void publish_all(struct publisher *publisher)
 {
     struct ledger *ledger = publisher->ledger;
     ledger_update(ledger);
-    if (!ledger->unpublished)
-        return;
-    publish_counts(publisher, NULL);
-    struct job *job;
-    struct process *process;
-    TAILQ_FOREACH(job, &ledger->jobs, in_ledger) {
-        TAILQ_FOREACH(process, &job->processes, in_job) {
+    if (ledger->unpublished) {
+        publish_counts(publisher, NULL);
+        FOREACH_PROCESS(process, ledger) {
             publish(publisher, process);
             process_save(process);
         }
-        if (job->moved)
-            wake_helpers(job);
     }
+    if (ledger->unpublished || publisher->has_moves_waiting)
+        wake_helpers_in_turn(publisher);
     ledger->unpublished = false;
 }
 

@@ -12,12 +12,14 @@ struct publisher {
     /* Called while the process is still in the ledger. The roster may be out of date. May be NULL. */
     void (*on_event)(void *context, enum member_event event, struct process *process);
     void *context;
+    struct allowance wake_ups; /* of helpers */
+    bool has_moves_waiting;
 };
 
 /* The urgent part: the counts that have changed, and all of `process`, which may be NULL. */
 void publish_counts(const struct publisher *publisher, struct process *process);
 
-void publish_all(const struct publisher *publisher);
+void publish_all(struct publisher *publisher);
 
 /* Tells a process that is about to be removed, and the watchers, that it has left. */
 void publish_departure(const struct publisher *publisher, struct process *process);

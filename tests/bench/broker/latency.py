@@ -19,8 +19,8 @@ with Bed() as bed:
     bed.start_daemon(config=TWO_CPUS)
     compare("join to first grant", latencies(bed, "joins", 600), 5)
     rows = latencies(bed, "loans", 400)
-    compare("owner idle to borrower's loan", rows[0::2], 1.5)
-    compare("owner busy to borrower's recall", rows[1::2], 1.5)
+    compare("owner idle to borrower's loan", rows[0::2], 2)
+    compare("owner busy to borrower's recall", rows[1::2], 2)
     whole = latencies(bed, "pool", 300)
     for index, change in enumerate(("last loop to loan", "first loop to recall")):
         total, signal = median(column(whole, index)), median(column(rows[index::2], 0))

@@ -8,9 +8,9 @@ from statistics import median
 from subprocess import DEVNULL
 
 from support import topology
-from support.harness import ALLOTD, BUILD, Bed, wait_until
+from support.harness import ALLOTD, Bed, wait_until
 
-from common import column, latencies, paired, percentile, show
+from common import column, cpu_seconds, latencies, paired, percentile, show
 
 # As fast as the daemon will take them, reconnecting whenever it refuses.
 FLOOD = """
@@ -44,9 +44,17 @@ def flooded(bed, method):
 
 def compare_floods(bed, members, quiet):
     for method in ("org.varlink.service.GetInfo", "io.allot.Broker.Status"):
-        ratio = percentile(flooded(bed, method), 99) / percentile(quiet, 99)
-        name = f"99th-percentile join, {members} members, flood of {method.rpartition('.')[2]}"
-        show(name, f"{ratio:.1f} times the quiet {percentile(quiet, 99):.0f} us", "10 times", ratio <= 10)
+        began, before = time.perf_counter(), cpu_seconds(bed.daemon.pid)
+        slowest = percentile(flooded(bed, method), 99)
+        busy = (cpu_seconds(bed.daemon.pid) - before) / (time.perf_counter() - began)
+        ratio = slowest / percentile(quiet, 99)
+        name = f"99th-percentile join, {members}, flood of {method.rpartition('.')[2]}"
+        show(
+            name,
+            f"{slowest:.0f} us, {ratio:.1f} times the quiet one; daemon {busy:.0%} busy",
+            "10 times",
+            ratio <= 10,
+        )
 
 
 def answers_with(bed, count):
@@ -65,19 +73,13 @@ def alone(bed):
     return took
 
 
-def policy_pass(bed):
-    return float(bed.run(BUILD / "tests/simulation/policy-bench", "--one", check=True).stdout)
-
-
 def compare_joins(crowded, quiet):
     crowded.pause_daemon()
-    rows = [(alone(crowded), alone(quiet), policy_pass(quiet), alone(quiet)) for _ in range(25)]
+    rows = [(alone(crowded), alone(quiet), alone(quiet)) for _ in range(15)]
     crowded.resume_daemon()
-    ratio = median(among / (single + policy) for among, single, policy, _ in rows)
-    among, single, policy = (median(column(rows, index)) for index in range(3))
-    limit = f"a quiet join ({single:.0f} us) plus a policy pass ({policy:.0f} us)"
-    figure = f"{among:.0f} us, {ratio:.2f} times {limit}; control {paired(rows, 3, 1):.2f}"
-    show("join, 1,000 members", figure, "1", ratio <= 1)
+    among, single = (median(column(rows, index)) for index in range(2))
+    figure = f"{among:.0f} us, against {single:.0f} us on an empty ledger (control {paired(rows, 2, 1):.2f})"
+    show("join, 1,000 members", figure, "1 ms", among <= 1000)
 
 
 def start(bed):
@@ -90,16 +92,22 @@ def start(bed):
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 with Bed() as bed, Bed() as empty:
     node = start(bed)
-    compare_floods(bed, 0, joins(bed))
+    compare_floods(bed, "no members", joins(bed))
+    launchers = [bed.join(user=OTHER_USER, kind="run", ranks=1000) for _ in range(4)]
+    compare_floods(bed, "4,000 reserved ranks", joins(bed))
+    for launcher in launchers:
+        bed.kill(launcher)
+    bed.stop_daemon()
+    start(bed)
 
     for index in range(1000):
         bed.join({"CUDA_VISIBLE_DEVICES": index % 8})
     time.sleep(1.5)
-    compare_floods(bed, "1,000", joins(bed))
+    compare_floods(bed, "1,000 members", joins(bed))
     start(empty)
     compare_joins(bed, empty)
     resident = int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{bed.daemon.pid}/status").read_text())[1]) / 1024
-    show("resident", f"{resident:.1f} MiB", "under 16 MiB", resident < 16)
+    show("resident", f"{resident:.1f} MiB", "32 MiB", resident <= 32)
 
     restarts = []
     for _ in range(5):

@@ -48,7 +48,9 @@ struct Pool {
 
     explicit Pool(unsigned threads)
     {
-        allot_request request = {sizeof request, nullptr, threads};
+        allot_request request{};
+        request.size = sizeof request;
+        request.threads = threads;
         check(allot_join(&request, &member) == 0 && allot_pool_new(member, &pool) == 0, "creating a pool");
     }
     Pool(const Pool &) = delete;
