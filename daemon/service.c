@@ -26,6 +26,7 @@ struct service {
     uv_signal_t signals[SIGNAL_COUNT];
     uv_timer_t watchdog, idle, status;
     uv_prepare_t before_sleep;
+    uv_fs_event_t socket_watch;
 };
 
 static void notify_status(uv_timer_t *timer)
@@ -95,7 +96,7 @@ static void set_limits(struct broker *broker)
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
     unsigned available = files.rlim_max < INT_MAX ? files.rlim_max : INT_MAX;
-    broker->members_per_user = smaller(MAX_MEMBERS_PER_USER, available / 4);
+    broker->ledger.members_per_user = smaller(MAX_MEMBERS_PER_USER, available / 4);
     broker->server.connections_per_user = smaller(MAX_CONNECTIONS_PER_USER, available / 8);
 }
 
@@ -177,15 +178,15 @@ static bool has_its_socket(const struct service *service)
 }
 
 /* Nobody can reach a daemon whose socket is gone. Once it has left, its members find the next one. */
-static bool still_serves(void *context)
+static void on_socket_changed(uv_fs_event_t *handle, const char *name, int events, int status)
 {
-    struct service *service = context;
-    if (!service->owns_socket || has_its_socket(service))
-        return true;
+    (void)name, (void)events, (void)status;
+    const struct service *service = handle->data;
+    if (has_its_socket(service))
+        return;
     log_line(LOG_WARNING, "%s was deleted or replaced; leaving its members to the next daemon",
              service->address.sun_path);
-    uv_stop(service->status.loop);
-    return false;
+    uv_stop(handle->loop);
 }
 
 static void start_handles(struct service *service, uv_loop_t *loop)
@@ -227,10 +228,12 @@ int service_run(struct broker *broker, const char *socket_path, unsigned idle_se
 
     broker->socket_path = service.address.sun_path;
     lstat(broker->socket_path, &service.socket_file);
+    uv_fs_event_init(loop, &service.socket_watch);
+    service.socket_watch.data = &service;
+    if (service.owns_socket)
+        uv_fs_event_start(&service.socket_watch, on_socket_changed, broker->socket_path, 0);
     monitor_init(&broker->monitor, loop, ledger);
     monitor_restore(&broker->monitor);
-    broker->monitor.still_serves = still_serves;
-    broker->monitor.context = &service;
     broker->monitor.publisher.on_event = broker_on_event;
     broker->monitor.publisher.context = broker->server.context = broker;
     broker->server.users = &ledger->users;
@@ -246,7 +249,6 @@ int service_run(struct broker *broker, const char *socket_path, unsigned idle_se
     if (service.owns_socket && has_its_socket(&service))
         unlink(broker->socket_path);
     broker->socket_path = NULL;
-    broker->monitor.context = NULL;
     server_stop(&broker->server);
     monitor_stop(&broker->monitor);
     uv_walk(loop, close_handle, NULL);

@@ -21,25 +21,53 @@ static bool only_owner_writes(const struct stat *status, uid_t owner)
     return S_ISDIR(status->st_mode) && status->st_uid == owner && !(status->st_mode & (S_IWGRP | S_IWOTH));
 }
 
+struct address_hints address_read_hints(void)
+{
+    struct address_hints hints = {.slurm_job = text_number(getenv("SLURM_JOB_ID"), INT_MAX)};
+    const char *chosen = getenv("ALLOT_SOCKET");
+    snprintf(hints.chosen, sizeof hints.chosen, "%s", chosen ? chosen : "");
+    return hints;
+}
+
+static int check_directory(const char *directory, bool create)
+{
+    struct stat status;
+    if ((create && mkdir(directory, 0700) < 0 && errno != EEXIST) || lstat(directory, &status) < 0)
+        return -errno;
+    return only_owner_writes(&status, geteuid()) ? 0 : -EPERM;
+}
+
+/* The place does not depend on XDG_RUNTIME_DIR, which cron, su and batch systems lack: the user would get two
+ * ledgers. The second place is where systemd's user unit listens, and serves if someone has taken the first.
+ */
+static int find_own_daemon(long slurm_job, char path[SOCKET_PATH_SIZE], bool create)
+{
+    char name[48] = "allot", directories[2][32];
+    struct stat status;
+    int length = (int)strlen(name);
+    if (slurm_job >= 0)
+        length += sprintf(name + length, "-slurm-%d", (int)slurm_job);
+    if (stat("/proc/self/ns/pid", &status) == 0 && status.st_ino != HOST_PID_NAMESPACE)
+        sprintf(name + length, "-ns-%u", (unsigned)status.st_ino);
+    sprintf(directories[0], "/dev/shm/allot-%u", geteuid());
+    sprintf(directories[1], "/run/user/%u/allot", geteuid());
+
+    for (int i = 0; i < 2; i++) {
+        sprintf(path, "%s/%s.sock", directories[i], name);
+        if (lstat(path, &status) == 0 && check_directory(directories[i], false) == 0)
+            return 0;
+    }
+    /* Neither has a socket yet. */
+    int error = check_directory(directories[0], create);
+    if (error == -EPERM && check_directory(directories[1], true) == 0)
+        return 0;
+    sprintf(path, "%s/%s.sock", directories[0], name);
+    return error;
+}
+
 int address_of_own_daemon(char path[SOCKET_PATH_SIZE], bool create)
 {
-    long slurm_job = text_number(getenv("SLURM_JOB_ID"), INT_MAX);
-    struct stat status;
-    /* Not in XDG_RUNTIME_DIR, which cron, su and batch systems lack: the user would get two ledgers. */
-    int length = sprintf(path, "/dev/shm/allot-%u", geteuid());
-    int error = 0;
-    if ((create && mkdir(path, 0700) < 0 && errno != EEXIST) || lstat(path, &status) < 0)
-        error = -errno;
-    else if (!only_owner_writes(&status, geteuid()))
-        error = -EPERM;
-
-    length += sprintf(path + length, "/allot");
-    if (slurm_job >= 0)
-        length += sprintf(path + length, "-slurm-%ld", slurm_job);
-    if (stat("/proc/self/ns/pid", &status) == 0 && status.st_ino != HOST_PID_NAMESPACE)
-        length += sprintf(path + length, "-ns-%u", (unsigned)status.st_ino);
-    sprintf(path + length, ".sock");
-    return error;
+    return find_own_daemon(address_read_hints().slurm_job, path, create);
 }
 
 int address_fill(struct sockaddr_un *address, const char *path)
@@ -92,15 +120,21 @@ static int connect_to(struct varlink_client *client, const char *path)
     return error;
 }
 
-int address_connect(struct varlink_client *client, uint64_t timeout, char path[SOCKET_PATH_SIZE])
+int address_connect_with(struct varlink_client *client, const struct address_hints *hints, uint64_t timeout,
+                         char path[SOCKET_PATH_SIZE])
 {
     *client = (struct varlink_client){.socket = -1, .deadline = timeout ? clock_now() + timeout : 0};
-    const char *chosen = getenv("ALLOT_SOCKET");
-    const char *first = chosen && *chosen ? chosen : SYSTEM_SOCKET;
+    const char *first = *hints->chosen ? hints->chosen : SYSTEM_SOCKET;
     *stpncpy(path, first, SOCKET_PATH_SIZE - 1) = '\0';
     int error = connect_to(client, first);
-    if (first == chosen || (error != -ENOENT && error != -ECONNREFUSED && error != -EACCES))
+    if (*hints->chosen || (error != -ENOENT && error != -ECONNREFUSED && error != -EACCES))
         return error;
-    error = address_of_own_daemon(path, false);
+    error = find_own_daemon(hints->slurm_job, path, false);
     return error ? error : connect_to(client, path);
+}
+
+int address_connect(struct varlink_client *client, uint64_t timeout, char path[SOCKET_PATH_SIZE])
+{
+    struct address_hints hints = address_read_hints();
+    return address_connect_with(client, &hints, timeout, path);
 }

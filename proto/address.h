@@ -23,3 +23,14 @@ int address_fill(struct sockaddr_un *address, const char *path);
  * Returns 0 or -errno: -ENOENT or -ECONNREFUSED where no daemon listens, and -EPERM where the listener is
  * not root, this user, or the owner of a directory that only it can write to. */
 int address_connect(struct varlink_client *client, uint64_t timeout, char path[SOCKET_PATH_SIZE]);
+
+/* What the environment says about the socket, for a thread that must not read it while the program changes
+ * it. */
+struct address_hints {
+    char chosen[SOCKET_PATH_SIZE + 1]; /* a byte more than fits, so that a path that is too long stays so */
+    long slurm_job;
+};
+
+struct address_hints address_read_hints(void);
+int address_connect_with(struct varlink_client *client, const struct address_hints *hints, uint64_t timeout,
+                         char path[SOCKET_PATH_SIZE]);

@@ -2,6 +2,7 @@
 
 #include <limits.h>
 #include <linux/futex.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -29,6 +30,30 @@ void page_unmap(const struct grant_page *page)
 {
     if (page)
         munmap((void *)page, PAGE_BYTES);
+}
+
+static volatile sig_atomic_t faulted;
+
+static void on_fault(int number, siginfo_t *info, void *context)
+{
+    (void)context;
+    void *page = (char *)info->si_addr - (uintptr_t)info->si_addr % (uintptr_t)getpagesize();
+    faulted = true;
+    if (info->si_code != BUS_ADRERR || mmap(page, PAGE_BYTES, PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED)
+        signal(number, SIG_DFL); /* any other fault comes back at once, and ends the process */
+}
+
+void page_survive_faults(void)
+{
+    sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO}, NULL);
+}
+
+bool page_has_faulted(void)
+{
+    bool has = faulted;
+    faulted = false;
+    return has;
 }
 
 bool page_read_placement(const struct grant_page *page, struct placement *placement)

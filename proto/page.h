@@ -25,10 +25,11 @@ enum {
 #define PAGE_MAGIC UINT32_C(0x746c6c61)
 
 enum page_flag {
-    PAGE_BINDS = 1,   /* apply the placement */
-    PAGE_LENDS = 2,   /* demand reports are acted on */
-    PAGE_COUNTED = 4, /* the process is a member now, not a launcher whose ranks are */
-    PAGE_ENDED = 8,   /* it has left the ledger */
+    PAGE_BINDS = 1,     /* apply the placement */
+    PAGE_LENDS = 2,     /* demand reports are acted on */
+    PAGE_COUNTED = 4,   /* the process is a member now, not a launcher whose ranks are */
+    PAGE_ENDED = 8,     /* it has left the ledger */
+    PAGE_REPLACED = 16, /* the daemon no longer uses this page or its FIFO: join again */
 };
 
 struct placement {
@@ -106,6 +107,13 @@ static inline unsigned page_threads(const struct grant_page *page)
 /* Maps a page that the daemon passed. NULL if it cannot be mapped or is of another version. */
 const struct grant_page *page_map(int fd);
 void page_unmap(const struct grant_page *page);
+
+/* Touching a page whose file has been cut short raises SIGBUS. After this call, blank memory takes such a
+ * page's place, which reads as a lease that has run out. It is for allot's own processes: a library must
+ * leave signals alone.
+ */
+void page_survive_faults(void);
+bool page_has_faulted(void); /* since the last call */
 
 /* Copies the current placement; once the lease has run out, all three sets are the base. False if the daemon
  * kept changing it meanwhile, in which case the word has changed and the caller will be back. */

@@ -9,7 +9,6 @@ struct broker {
     struct monitor monitor;
     struct server server;
     const char *socket_path;
-    unsigned members_per_user;
     bool proc_hides; /* as of the last Watch */
 };
 

@@ -366,8 +366,7 @@ static void on_ready(uv_poll_t *handle, int status, int events);
 /* A socket is nearly always writable, so asking for that is also how a connection asks for another turn. */
 static void wait_for_more(struct connection *connection)
 {
-    bool wants_turn = connection->queued || connection->state > SUBSCRIBED || connection->may_hold_call ||
-                      connection->long_reply.stream;
+    bool wants_turn = connection->queued || connection->state > SUBSCRIBED || connection->may_hold_call;
     if (connection->postponed)
         return;
     int events = wants_turn ? UV_WRITABLE : UV_READABLE;
@@ -411,17 +410,38 @@ static bool must_wait(const struct connection *connection)
 
 static void take_turn(struct connection *connection);
 
-static void on_resume(uv_timer_t *timer)
+static void on_idle(uv_idle_t *idle);
+
+/* Gives a turn to each postponed connection that may have one. While any did, the loop comes straight back.
+ */
+static void resume_postponed(struct server *server)
 {
-    struct server *server = timer->data;
+    struct connection *last = TAILQ_LAST(&server->postponed, connection_queue);
+    bool resumed = false;
     for (struct connection *connection = TAILQ_FIRST(&server->postponed), *next; connection;
          connection = next) {
-        next = TAILQ_NEXT(connection, in_queue);
-        if (!must_wait(connection))
+        next = connection == last ? NULL : TAILQ_NEXT(connection, in_queue);
+        if (!must_wait(connection)) {
+            resumed = true;
             take_turn(connection);
+        }
     }
+    if (resumed)
+        uv_idle_start(&server->resume_at_once, on_idle);
+    else
+        uv_idle_stop(&server->resume_at_once);
     if (TAILQ_EMPTY(&server->postponed))
-        uv_timer_stop(timer);
+        uv_timer_stop(&server->resume);
+}
+
+static void on_idle(uv_idle_t *idle)
+{
+    resume_postponed(idle->data);
+}
+
+static void on_resume(uv_timer_t *timer)
+{
+    resume_postponed(timer->data);
 }
 
 static void postpone(struct connection *connection)
@@ -432,6 +452,8 @@ static void postpone(struct connection *connection)
     TAILQ_INSERT_TAIL(&server->postponed, connection, in_queue);
     if (!uv_is_active((uv_handle_t *)&server->resume))
         uv_timer_start(&server->resume, on_resume, 1, 1);
+    if (connection->long_reply.stream)
+        uv_idle_start(&server->resume_at_once, on_idle);
 }
 
 static void take_turn(struct connection *connection)
@@ -450,6 +472,9 @@ static void take_turn(struct connection *connection)
     allowance_charge(&user->calls, (clock_read(CLOCK_THREAD_CPUTIME_ID) - cpu_before) * CALLS_SHARE, now);
     if (connection->state == BROKEN || (connection->state == CLOSING && !connection->queued))
         finish(connection);
+    else if (connection->long_reply.stream)
+        postpone(
+            connection); /* encoding must not wait for the socket, since the user's other calls wait for it */
     else
         wait_for_more(connection);
 }
@@ -549,7 +574,8 @@ int server_start(struct server *server, uv_loop_t *loop, int listener)
     server->listener = listener;
     TAILQ_INIT(&server->postponed);
     uv_timer_init(loop, &server->resume);
-    server->resume.data = server;
+    uv_idle_init(loop, &server->resume_at_once);
+    server->resume.data = server->resume_at_once.data = server;
     server->spare_fd = open("/", O_PATH | O_CLOEXEC);
     int error = uv_poll_init(loop, &server->listening, listener);
     server->listening.data = server;
@@ -564,6 +590,7 @@ void server_stop(struct server *server)
         destroy(connection);
     }
     uv_close((uv_handle_t *)&server->resume, NULL);
+    uv_close((uv_handle_t *)&server->resume_at_once, NULL);
     uv_close((uv_handle_t *)&server->listening, NULL);
     close(server->listener);
     close(server->spare_fd);

@@ -23,12 +23,13 @@ struct call {
 struct server {
     uv_poll_t listening;
     uv_timer_t resume; /* runs while connections are postponed */
+    uv_idle_t resume_at_once;
     int listener, spare_fd;
     unsigned connections_per_user;
     struct users *users;
     LIST_HEAD(, connection) connections;
     LIST_HEAD(, connection) subscribers, lingering;
-    TAILQ_HEAD(, connection) postponed;
+    TAILQ_HEAD(connection_queue, connection) postponed;
     void (*serve)(void *context, struct call *call);
     void *context;
 };

@@ -52,7 +52,7 @@ static bool identify(struct join *join)
         join->uid = status.uid;
     if (!error && (process_has_ended(join->handle) || (call->fd >= 0 && process_has_ended(call->fd))))
         error = -ESRCH;
-    join->known = error ? NULL : monitor_catch_up(&join->broker->monitor, join->pid);
+    join->known = error ? NULL : monitor_find_current(&join->broker->monitor, join->pid);
     if (is_shortage(error))
         fail_unavailable(call, error);
     else if (error)
@@ -77,12 +77,8 @@ static bool within_limits(const struct join *join, unsigned more_members, size_t
 {
     struct ledger *ledger = &join->broker->ledger;
     const struct user *user = users_get(&ledger->users, join->uid);
-    unsigned members = user->processes + more_members;
-    const struct job *job;
-    TAILQ_FOREACH(job, &ledger->jobs, in_ledger)
-        members += job->uid == join->uid ? job->reserved : 0;
-    if (more_members && members > join->broker->members_per_user)
-        call_refuse(join->call, "members per user", join->broker->members_per_user);
+    if (more_members && user->processes + user->reserved_ranks + more_members > ledger->members_per_user)
+        call_refuse(join->call, "members per user", ledger->members_per_user);
     else if (user->request_bytes + more_bytes > MAX_REQUEST_BYTES_PER_USER)
         call_refuse(join->call, "request bytes per user", MAX_REQUEST_BYTES_PER_USER);
     else
@@ -273,13 +269,9 @@ static void follow_exec(struct join *join)
         answer(join, process);
 }
 
-static void attach(struct join *join)
+static void attach_known(struct join *join)
 {
     struct process *process = join->known;
-    if (!process) {
-        admit(join, 0);
-        return;
-    }
     /* A program that states its count has joined before and goes on, so its last report stands. */
     bool goes_on = process->record.attached && join->request.running >= 0,
          was_attached = process->record.attached;
@@ -291,6 +283,33 @@ static void attach(struct join *join)
         process->activity.last_report = (struct report){0};
     if (!answer(join, process) && !was_attached)
         monitor_detach(&join->broker->monitor, process);
+}
+
+/* After a wait for the daemon, a member's child may get in before that member. It is sent to ask again, and
+ * is a guest then. */
+static void dismiss_early_guests(struct broker *broker, pid_t pid)
+{
+    ledger_update(&broker->ledger);
+    const struct process *member = ledger_find(&broker->ledger, pid);
+    if (!member || !member->has_descendants)
+        return;
+    for (struct process *process = ledger_first(&broker->ledger), *next; process; process = next) {
+        next = ledger_next(process);
+        if (process->parent == member && process->record.terms.kind == REQUEST_LIBRARY &&
+            process_is_guest(process, member))
+            monitor_dismiss(&broker->monitor, process);
+    }
+}
+
+static void attach(struct join *join)
+{
+    bool was_attached = join->known && join->known->record.attached;
+    if (join->known)
+        attach_known(join);
+    else
+        admit(join, 0);
+    if (!was_attached)
+        dismiss_early_guests(join->broker, join->pid);
 }
 
 static void choose_operation(struct join *join)
@@ -351,7 +370,7 @@ void method_leave(struct broker *broker, struct call *call)
     json_int_t pid = call->peer.pid;
     if (!call_number(call, "pid", 1, INT_MAX, &pid))
         return;
-    struct process *process = monitor_catch_up(&broker->monitor, (pid_t)pid);
+    struct process *process = monitor_find_current(&broker->monitor, (pid_t)pid);
     if (!process) {
         call_no_such_process(call, (pid_t)pid);
     } else if (call->peer.uid != 0 && call->peer.uid != process->uid) {

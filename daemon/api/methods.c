@@ -11,7 +11,7 @@
 #include "daemon/log.h"
 #include "interfaces.h"
 
-static void catch_up(struct broker *broker)
+static void bring_up_to_date(struct broker *broker)
 {
     monitor_follow_hotplug(&broker->monitor);
     publish_all(&broker->monitor.publisher);
@@ -23,7 +23,7 @@ static void method_status(struct broker *broker, struct call *call)
     struct viewer viewer = viewer_of(call->peer.uid);
     if (call_is_abandoned(call))
         return;
-    catch_up(broker);
+    bring_up_to_date(broker);
     call_reply_with_list(
         call, view_status(ledger, broker->socket_path, json_is_true(call_parameter(call, "cores")), &viewer),
         (struct long_list){"members", view_members(ledger, &viewer), ledger->roster.count,
@@ -87,7 +87,7 @@ static void method_explain(struct broker *broker, struct call *call)
     struct request request = EMPTY_REQUEST;
     if (call_subject(call, &pid) && call_request(call, &request)) {
         monitor_forget_namesakes(&broker->monitor, pid);
-        catch_up(broker);
+        bring_up_to_date(broker);
         explain(&broker->ledger, call, pid, &request);
     }
     request_clear(&request);
@@ -136,7 +136,7 @@ static void method_watch(struct broker *broker, struct call *call)
     if (!call->more) {
         call_fail(call, SERVICE_INTERFACE ".ExpectedMore", NULL);
     } else if (call_job_id(call, &job)) {
-        catch_up(broker);
+        bring_up_to_date(broker);
         broker->proc_hides = proc_hides_processes();
         FOREACH_PROCESS(process, &broker->ledger)
             if (process->member >= 0 && (!job || process->job->id == job))

@@ -60,12 +60,11 @@ void process_interpret(struct ledger *ledger, struct process *process)
             facts->visibility.seen.count ? facts->visibility.seen.count : at_least_one(facts->starts);
 }
 
-/* Old ancestors cannot be in the ledger, unless they are the launch of a job that has yet to reach it. */
-static void read_ancestors(const struct ledger *ledger, struct process *process, pid_t parent)
+/* Any of them may join later, by when the processes in between may have ended. */
+static void read_ancestors(struct process *process, pid_t parent)
 {
     struct process_stat stat;
-    bool may_have_kin = ledger->process_count || process->request.job;
-    for (; may_have_kin && parent > 0 && process->ancestor_count < MAX_ANCESTORS - 1; parent = stat.parent) {
+    for (; parent > 0 && process->ancestor_count < MAX_ANCESTORS - 1; parent = stat.parent) {
         process->ancestors[process->ancestor_count++] = parent;
         if (parent == 1 || process_read_stat(parent, &stat) < 0)
             break;
@@ -92,7 +91,7 @@ struct process *process_new(struct ledger *ledger, pid_t pid, uid_t uid, const s
         .attached = process->request.kind == REQUEST_LIBRARY,
         .terms = terms_of(&process->request),
     };
-    read_ancestors(ledger, process, stat->parent);
+    read_ancestors(process, stat->parent);
     process_interpret(ledger, process);
     return process;
 }

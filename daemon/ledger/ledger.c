@@ -5,6 +5,7 @@
 void ledger_init(struct ledger *ledger)
 {
     TAILQ_INIT(&ledger->jobs);
+    ledger->members_per_user = MAX_MEMBERS_PER_USER;
     ledger_changed(ledger, CHANGE_MEMBERS);
 }
 
@@ -99,7 +100,8 @@ void ledger_extract(struct ledger *ledger, struct process *process)
         free(job);
     }
     process->job = NULL;
-    process->user->processes--;
+    if (!--process->user->processes)
+        process->user->reserved_ranks = 0;
     process->user->request_bytes -= request_bytes(&process->request);
     ledger->process_count--;
     ledger_changed(ledger, CHANGE_MEMBERS);

@@ -2,7 +2,7 @@
  *
  * A process is a member unless it is a launcher or has handed its place to a descendant. A job has one more
  * member for each declared rank that has not started. Members and their grants are derived afresh from the
- * records after any change, so neither the order of arrival nor a restart bears on them. */
+ * records after any change, so a restarted daemon arrives at the same ones. */
 #pragma once
 
 #include <stdlib.h>
@@ -103,7 +103,7 @@ struct ledger {
     TAILQ_HEAD(, job) jobs;
     LIST_HEAD(, job) jobs_by_id[BUCKETS];
     LIST_HEAD(, process) processes_by_pid[BUCKETS];
-    unsigned process_count;
+    unsigned process_count, members_per_user;
     struct cap *caps;
     unsigned cap_count, cap_capacity;
     struct outside_load {

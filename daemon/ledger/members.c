@@ -134,9 +134,14 @@ static void add_process(struct ledger *ledger, struct process *process, const st
 static void add_reserved_ranks(struct ledger *ledger, const struct declaration *declared)
 {
     const struct facts *facts = &declared->by->facts;
-    for (unsigned slot = 0; slot < declared->ranks; slot++) {
+    struct user *user = declared->by->user;
+    /* A join that asks for too many is refused, but reservations also grow as jobs change. */
+    for (unsigned slot = 0;
+         slot < declared->ranks && user->processes + user->reserved_ranks < ledger->members_per_user;
+         slot++) {
         if (slot_claimed(declared->by->job, slot))
             continue;
+        user->reserved_ranks++;
         struct claim *claim = add_member(ledger, (struct member){declared->by, (int)slot, true},
                                          facts->starts || facts->identity.shares_affinity);
         claim->device = declared_device(declared, slot);
@@ -180,6 +185,7 @@ static void link_families(struct ledger *ledger)
 {
     FOREACH_PROCESS(process, ledger) {
         process->member = -1;
+        process->user->reserved_ranks = 0;
         process->has_descendants = process->has_inner_job = false;
     }
     FOREACH_PROCESS(process, ledger) {

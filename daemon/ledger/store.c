@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -49,27 +48,6 @@ static void close_fd(int *fd)
     *fd = -1;
 }
 
-static volatile sig_atomic_t faulted;
-
-/* Touching a page whose file has been cut short raises SIGBUS. Blank memory takes the page's place, so that
- * the daemon can go on until store_check() mends the file. */
-static void on_fault(int number, siginfo_t *info, void *context)
-{
-    (void)context;
-    void *page = (char *)info->si_addr - (uintptr_t)info->si_addr % (uintptr_t)getpagesize();
-    faulted = true;
-    if (info->si_code != BUS_ADRERR || mmap(page, PAGE_BYTES, PROT_READ | PROT_WRITE,
-                                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED)
-        signal(number, SIG_DFL); /* any other fault comes back at once, and ends the daemon */
-}
-
-bool store_has_faulted(void)
-{
-    bool has = faulted;
-    faulted = false;
-    return has;
-}
-
 static int lock_directory(const char *path)
 {
     struct stat status;
@@ -97,7 +75,7 @@ int store_open(struct store *store, const char *path)
         file_read(boot, sizeof boot, "/proc/sys/kernel/random/boot_id");
         *store = (struct store){.boot = text_hash(0, boot, strlen(boot)), .spare = CLOSED};
         snprintf(store->path, sizeof store->path, "%s", path);
-        sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO}, NULL);
+        page_survive_faults();
     }
     store->directory = directory;
     return 0;

@@ -61,9 +61,6 @@ enum damage { INTACT, CUT_SHORT, GONE };
 /* A file that was cut short has its length back afterwards, but must be written again. */
 enum damage store_check(const struct store *store, struct stored *stored, const struct record *record);
 
-/* Whether the daemon has touched a page whose file was cut short, since the last call. */
-bool store_has_faulted(void);
-
 void stored_finish_join(struct stored *stored);
 void stored_close(struct stored *stored);
 void store_remove(const struct store *store, struct stored *stored);

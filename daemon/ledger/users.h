@@ -39,7 +39,7 @@ static inline bool allowance_covers(const struct allowance *allowance, uint64_t 
 
 struct user {
     uid_t uid;
-    unsigned connections, processes;
+    unsigned connections, processes, reserved_ranks;
     size_t buffered_bytes, request_bytes;
     struct allowance requests, calls, reports;
     struct connection *in_long_reply; /* the one connection of theirs that may work on a long reply */

@@ -41,12 +41,14 @@ static int unwatch(struct process *process)
     return watch->process_handle;
 }
 
-void monitor_remove(struct monitor *monitor, struct process *process)
+static void remove_process(struct monitor *monitor, struct process *process, bool may_return)
 {
     struct ledger *ledger = monitor->ledger;
     meter_sample(&process->meter);
     activity_granted(&process->activity, process->activity.threads, 0, clock_now());
     publish_departure(&monitor->publisher, process);
+    if (may_return)
+        publish_replaced(process);
     close(unwatch(process));
     ledger_extract(ledger, process);
     caps_forget_ended_jobs(ledger);
@@ -56,6 +58,16 @@ void monitor_remove(struct monitor *monitor, struct process *process)
         uv_timer_stop(&monitor->timer);
         sampler_rest(&monitor->sampler, ledger);
     }
+}
+
+void monitor_remove(struct monitor *monitor, struct process *process)
+{
+    remove_process(monitor, process, false);
+}
+
+void monitor_dismiss(struct monitor *monitor, struct process *process)
+{
+    remove_process(monitor, process, true);
 }
 
 void monitor_detach(struct monitor *monitor, struct process *process)
@@ -70,7 +82,7 @@ void monitor_detach(struct monitor *monitor, struct process *process)
     ledger_changed(monitor->ledger, CHANGE_MEMBERS);
 }
 
-/* Returns whether there may be more to read. If not, the process may have been removed. */
+/* Returns true only if the process is still in the ledger and may have more to read. */
 static bool read_reports(struct monitor *monitor, struct process *process)
 {
     struct report reports[REPORTS_PER_READ];
@@ -154,7 +166,7 @@ static int create_files(struct ledger *ledger, struct process *process, struct s
     return error;
 }
 
-/* Whoever holds the page of a file that is gone sees its lease run out, joins again and gets the new one. */
+/* Whoever holds the page of a file that is gone is told to join again, and then gets the new one. */
 static void keep_files(struct monitor *monitor, struct process *process)
 {
     struct ledger *ledger = monitor->ledger;
@@ -167,6 +179,7 @@ static void keep_files(struct monitor *monitor, struct process *process)
     if (damage == GONE) {
         caps_save(ledger); /* whatever took these files may have taken that one */
         int process_handle = unwatch(process);
+        publish_replaced(process);
         store_remove(&ledger->store, &process->stored);
         process->stored = fresh;
         watch_process(monitor, process, process_handle);
@@ -205,7 +218,7 @@ static void look_for_ends(struct monitor *monitor, uint64_t now)
     }
 }
 
-struct process *monitor_catch_up(struct monitor *monitor, pid_t pid)
+struct process *monitor_find_current(struct monitor *monitor, pid_t pid)
 {
     monitor_forget_namesakes(monitor, pid);
     struct process *process = ledger_find(monitor->ledger, pid);
@@ -224,10 +237,8 @@ static void on_timer(uv_timer_t *timer)
     struct ledger *ledger = monitor->ledger;
     uint64_t now = clock_now();
     look_for_ends(monitor, now);
-    bool checks = now - monitor->checked_at >= CHECK_PERIOD || store_has_faulted();
+    bool checks = now - monitor->checked_at >= CHECK_PERIOD || page_has_faulted();
     if (checks) {
-        if (monitor->still_serves && !monitor->still_serves(monitor->context))
-            return;
         monitor->checked_at = now;
         monitor_follow_hotplug(monitor);
         keep_folder(ledger);

@@ -13,9 +13,6 @@ struct monitor {
     uv_timer_t timer; /* runs only while the ledger has a process */
     uint64_t checked_at, ends_checked_at;
     bool looks_for_ends; /* there is no pidfd here, so a process's end does not wake the daemon */
-    /* Asked once a second: whether this daemon still has its socket. May be NULL. */
-    bool (*still_serves)(void *context);
-    void *context;
 };
 
 void monitor_init(struct monitor *monitor, uv_loop_t *loop, struct ledger *ledger);
@@ -30,12 +27,15 @@ int monitor_admit(struct monitor *monitor, struct process *process, int handle);
 /* Removes the processes that have ended and whose pids have gone to this one or its ancestors. */
 void monitor_forget_namesakes(struct monitor *monitor, pid_t pid);
 
-/* Acts on whatever has happened to a process that the loop has not got to yet. NULL if it has left. */
-struct process *monitor_catch_up(struct monitor *monitor, pid_t pid);
+/* ledger_find(), after acting on whatever has happened to the process that the loop has not got to yet. */
+struct process *monitor_find_current(struct monitor *monitor, pid_t pid);
 
 /* Undoes a join through the library: a process that `allot run` entered stays, and any other is removed. */
 void monitor_detach(struct monitor *monitor, struct process *process);
 void monitor_remove(struct monitor *monitor, struct process *process);
+
+/* Removes a process, and has its library join again. */
+void monitor_dismiss(struct monitor *monitor, struct process *process);
 
 /* Reads the node again if CPUs have come or gone. */
 void monitor_follow_hotplug(struct monitor *monitor);

@@ -7,7 +7,8 @@ enum { WAKE_UPS_PER_SECOND = 1000 };
 
 bool process_binds(const struct ledger *ledger, const struct process *process)
 {
-    return process->member >= 0 && !process->record.terms.unbound && !ledger->machine.topology_path;
+    return process->member >= 0 && !process->record.terms.unbound &&
+           !TAILQ_FIRST(&process->job->processes)->record.terms.unbound && !ledger->machine.topology_path;
 }
 
 static void announce(const struct publisher *publisher, struct process *process, enum member_event event)
@@ -147,4 +148,11 @@ void publish_departure(const struct publisher *publisher, struct process *proces
     atomic_store_explicit(&page->flags, PAGE_ENDED, memory_order_relaxed);
     page_wake(page);
     page_announce_move(page);
+}
+
+void publish_replaced(struct process *process)
+{
+    struct grant_page *page = page_of(process);
+    atomic_store_explicit(&page->lease_ends, 0, memory_order_relaxed);
+    atomic_store_explicit(&page->flags, (page->flags & ~PAGE_ENDED) | PAGE_REPLACED, memory_order_relaxed);
 }

@@ -24,4 +24,7 @@ void publish_all(struct publisher *publisher);
 /* Tells a process that is about to be removed, and the watchers, that it has left. */
 void publish_departure(const struct publisher *publisher, struct process *process);
 
+/* Tells whoever holds a process's page to join again. */
+void publish_replaced(struct process *process);
+
 bool process_binds(const struct ledger *ledger, const struct process *process);

@@ -80,8 +80,9 @@ _/run/allot/allot.sock_
 	own user, or the owner of the socket's directory, so nobody else may be
 	able to write there.
 
-_/dev/shm/allot-UID/allot.sock_
-	The socket of the user's own daemon.
+_/dev/shm/allot-UID/allot.sock_, _/run/user/UID/allot/allot.sock_
+	The socket of the user's own daemon. The second is the user unit's, and also
+	serves if someone else has taken the first.
 
 _SOCKET.state/_
 	Each member's grant and report channel. If it is deleted, the daemon writes

@@ -56,7 +56,7 @@ struct broker *rig_broker(void)
     assert(machine_load(&ledger->machine, error) && store_open(&ledger->store, state) == 0);
     monitor_init(&broker.monitor, uv_default_loop(), ledger);
     broker.socket_path = "fuzz";
-    broker.members_per_user = 64;
+    ledger->members_per_user = 64;
     return &broker;
 }
 

@@ -152,6 +152,8 @@ static long obey(const char *command, unsigned number)
         return hand_over_to_child();
     if (strcmp(command, "end") == 0)
         _exit(0);
+    if (strcmp(command, "exit") == 0)
+        pthread_exit(NULL);
     if (strcmp(command, "small") == 0)
         return join_on_small_stack();
     if (strcmp(command, "daemonise") == 0)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 from support import topology
-from support.harness import ALLOT, MEMBER, is_running, on_device, wait_until
+from support.harness import ALLOT, BUILD, MEMBER, is_running, on_device, wait_until
 
 
 def test_grants_change_as_members_come_and_go(node):
@@ -187,3 +187,25 @@ def test_an_update_ends_a_fixed_count(node):
     wait_until(lambda: node.member(member.pid)["mode"] == "fixed")
     member.ask("pick", 0)
     assert (member.ask("threads"), node.member(member.pid)["mode"]) == (6, "following")
+
+
+def test_a_leave_gets_through_after_the_program_has_closed_the_fifo(node):
+    member = node.drive(MEMBER, cwd=node.directory)
+    for command in ("join", "daemonise", "leave"):
+        member.ask(command)
+    wait_until(lambda: not node.members())
+
+
+@pytest.mark.skipif("tsan" in BUILD.name, reason="the sanitizer keeps a thread of its own")
+def test_a_process_ends_with_its_own_last_thread(node):
+    member = node.library_member()
+    print("exit", file=member.process.stdin, flush=True)
+    assert member.process.wait(20) == 0
+
+
+def test_a_child_that_reaches_the_daemon_before_its_parent_ends_up_as_its_guest(node):
+    member = node.drive("sh", "-c", f'"{MEMBER}"; :', env=on_device(0))
+    member.ask("join")
+    node.call("Join", pid=member.pid, request={"environment": {"CUDA_VISIBLE_DEVICES": "0"}})
+    member.wait_for(1)
+    assert [(entry["pid"], entry["budget"]) for entry in node.members()] == [(member.pid, 6)]

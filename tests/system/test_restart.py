@@ -6,6 +6,7 @@ import shutil
 import signal
 import struct
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 from support.harness import ALLOT, ALLOTD, MEMBER, VarlinkError, on_device, wait_until
@@ -200,10 +201,20 @@ def test_a_daemon_whose_socket_was_replaced_leaves_its_successor_alone(node, has
     predecessor.send_signal(signal.SIGCONT)
     if member:
         wait_until(lambda: node.member(member.pid))
-    else:
-        predecessor.terminate()
     assert predecessor.wait(20) == 0
     assert node.join() and node.run(ALLOTD, "--socket", node.socket).returncode == 2
+
+
+def test_a_jobs_helper_survives_a_page_that_is_cut_short(node):
+    script = "read go; LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 sleep infinity; :"
+    job = node.start(ALLOT, "run", "--", "sh", "-c", script, stdin=PIPE)
+    wait_until(lambda: Path(f"/proc/{job.pid}/comm").read_text() == "sh\n")
+    node.kill(node.daemon)
+    os.truncate(first_record(node), 0)
+    node.start_node()
+    wait_until(lambda: node.member(job.pid))
+    job.stdin.close()
+    wait_until(lambda: [member.get("rank") for member in node.members()] == [1])
 
 
 def test_a_reload_applies_a_good_file_and_keeps_the_settings_on_a_bad_one(node):

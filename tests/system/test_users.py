@@ -171,6 +171,24 @@ def test_calls_get_a_bounded_share_of_the_daemons_time_over_all_connections(node
         assert_bob_is_served(node)
 
 
+def test_a_client_that_does_not_read_holds_up_only_its_own_connection(node):
+    node.join(kind="run", ranks=200)
+    with connect_as(node, ALICE) as stuck:
+        stuck.socket.sendall(STATUS * 8)
+        stuck.socket.recv(1, socket.MSG_PEEK)
+        for _ in range(8):
+            assert len(call_as(node, ALICE, "Status")["members"]) == 200
+
+
+def test_no_order_of_joins_reserves_more_ranks_than_the_limit(node):
+    for _ in range(6):
+        pid = process_of(node, ALICE)
+        with contextlib.suppress(VarlinkError):
+            call_as(node, ALICE, "Join", pid=pid)
+            call_as(node, ALICE, "Join", pid=pid, request={"kind": "run", "running": 1, "ranks": 1024})
+    assert 4000 < len(node.call("Status")["members"]) <= 4096
+
+
 def resident_bytes(bed):
     return int(Path(f"/proc/{bed.daemon.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 

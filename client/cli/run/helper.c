@@ -205,6 +205,7 @@ void helper_start(pid_t root, const struct request *request, const struct admiss
     cpuset_get_affinity(root, &job.original);
     if (handle >= 0 && detach(handle)) {
         rename_self("allot-helper");
+        page_survive_faults();
         struct tracked *first =
             append(&job, (struct tracked){root, handle, .request = *request, admission->page});
         first->request.running = (int)admission->threads;

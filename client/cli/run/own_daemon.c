@@ -19,6 +19,7 @@
 
 #define START_TIMEOUT (3 * SECOND)
 #define IDLE_SECONDS "10"
+#define OWN_NAME "allotd (started by allot)"
 
 static bool nobody_listens(int error)
 {
@@ -64,7 +65,8 @@ static int niceness_of(pid_t pid)
 static bool can_do_better_than(pid_t daemon)
 {
     int own_nice = niceness_of(0), nice = niceness_of(daemon);
-    bool better = nice > 0 && own_nice<nice, worse = own_nice> 0 && own_nice > nice;
+    bool better = nice > 0 && nice > own_nice;
+    bool worse = own_nice > 0 && own_nice > nice;
     for (size_t i = 0; i < RESOURCE_COUNT; i++) {
         struct rlimit own, its;
         if (getrlimit(resources[i], &own) < 0 || prlimit(daemon, resources[i], NULL, &its) < 0)
@@ -81,14 +83,13 @@ static bool can_do_better_than(pid_t daemon)
 static bool end_if_held_back(const struct varlink_client *client)
 {
     struct ucred peer = {0};
-    char command[PATH_MAX];
+    char command[sizeof OWN_NAME + 1];
     getsockopt(client->socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
     if (peer.pid <= 0 || !can_do_better_than(peer.pid) || !may_detach())
         return false;
     /* One that the user or systemd has started is theirs to look after. */
     ssize_t length = file_read(command, sizeof command, "/proc/%d/cmdline", peer.pid);
-    if (length <= 0 || !memmem(command, length, "--idle-exit", strlen("--idle-exit")) ||
-        kill(peer.pid, SIGTERM) < 0)
+    if (length <= 0 || strcmp(command, OWN_NAME) != 0 || kill(peer.pid, SIGTERM) < 0)
         return false;
     return poll(&(struct pollfd){.fd = client->socket, .events = POLLIN}, 1, START_TIMEOUT / MILLISECOND) > 0;
 }
@@ -108,7 +109,7 @@ static int start_daemon(const char *socket_path)
         return -1;
     if (detach(life[1])) {
         shed_inheritance();
-        execl(cli_installed_path(program, "allotd"), "allotd", "--socket", socket_path, "--idle-exit",
+        execl(cli_installed_path(program, "allotd"), OWN_NAME, "--socket", socket_path, "--idle-exit",
               IDLE_SECONDS, NULL);
         _exit(EXIT_NO_COMMAND);
     }

@@ -91,7 +91,7 @@ const char *cli_connection_trouble(int error)
     case ENAMETOOLONG:
         return "a socket path has at most 107 bytes; set ALLOT_SOCKET to a shorter one";
     case EPERM:
-        return "it or its directory belongs to another user; remove it, or set ALLOT_SOCKET";
+        return "it or its directory belongs to another user; have it removed, or set ALLOT_SOCKET";
     case EACCES:
         return "permission denied; ask its owner, or set ALLOT_SOCKET";
     case ETIMEDOUT:

@@ -18,6 +18,7 @@
 #include "client/lib/membership/join.h"
 #include "client/lib/membership/reports.h"
 #include "common/rules/formula.h"
+#include "common/sys/process.h"
 #include "common/sys/text.h"
 
 /* A waiter looks again this often even if nothing wakes it: a lease runs out silently. */
@@ -35,6 +36,8 @@ struct allot_member {
     struct member_head head;
     unsigned joins;
     struct request request;
+    struct address_hints hints;
+    bool disabled;
     bool admitted; /* a daemon has answered that request */
     _Atomic bool guest;
     const struct grant_page *granted; /* the daemon's page, or NULL */
@@ -108,7 +111,8 @@ static bool ask_daemon(allot_member *member, struct admission *admission)
     struct varlink_client client;
     char path[SOCKET_PATH_SIZE];
     *admission = NO_ADMISSION;
-    member->admitted = !join_disabled() && address_connect(&client, JOIN_TIMEOUT, path) == 0 &&
+    member->admitted = !member->disabled &&
+                       address_connect_with(&client, &member->hints, JOIN_TIMEOUT, path) == 0 &&
                        join_over(&client, &member->request, -1, admission) == 0;
     if (member->admitted)
         accept_admission(member, admission);
@@ -127,12 +131,12 @@ static bool must_join_again(const allot_member *member)
 }
 
 /* Asked without the lock, so that a daemon that hangs holds up nothing in the program. */
-static bool daemon_answers(void)
+static bool daemon_answers(const struct address_hints *hints)
 {
     struct varlink_client client;
     char path[SOCKET_PATH_SIZE];
     json_t *reply = NULL;
-    if (address_connect(&client, JOIN_TIMEOUT, path) < 0)
+    if (address_connect_with(&client, hints, JOIN_TIMEOUT, path) < 0)
         return false;
     bool answers = varlink_call(&client, "org.varlink.service.GetInfo", NULL, false, -1) == 0 &&
                    varlink_reply(&client, &reply) == 0;
@@ -140,6 +144,14 @@ static bool daemon_answers(void)
     shutdown(client.socket, SHUT_RDWR); /* a child that was forked meanwhile has a copy */
     varlink_client_close(&client);
     return answers;
+}
+
+/* After pthread_exit() in main, a process ends with its last thread. The keeper must not be the one that
+ * stays. */
+static bool is_last_thread(void)
+{
+    struct process_stat stat;
+    return process_read_stat(getpid(), &stat) == 0 && stat.state == 'Z' && stat.threads == 2;
 }
 
 static void *keep_membership(void *argument)
@@ -153,10 +165,13 @@ static void *keep_membership(void *argument)
         struct timespec until =
             clock_timespec(clock_now() + (must_join_again(member) ? join_pause(&failures) : KEEPER_PERIOD));
         pthread_cond_timedwait(&member->left, &lock, &until);
-        if (member->leaving || !must_join_again(member))
+        if (member->leaving || is_last_thread())
+            break;
+        if (!must_join_again(member))
             continue;
+        struct address_hints hints = member->hints;
         pthread_mutex_unlock(&lock);
-        bool answers = daemon_answers();
+        bool answers = daemon_answers(&hints);
         pthread_mutex_lock(&lock);
         if (answers && !member->leaving && must_join_again(member)) {
             struct admission admission;
@@ -242,13 +257,15 @@ static unsigned join_with(allot_member *member, const allot_request *wishes)
 {
     struct admission admission;
     describe(&member->request, wishes);
+    member->hints = address_read_hints();
+    member->disabled = join_disabled();
     if (!ask_daemon(member, &admission) && !member->granted) {
         join_fallback(&member->request, &admission);
         member->guest = false;
         run_on_own_count(member, admission.threads);
     }
     admission_release(&admission);
-    if (!member->has_keeper && !join_disabled() && (member->granted || !member->admitted))
+    if (!member->has_keeper && !member->disabled && (member->granted || !member->admitted))
         start_keeper(member);
     return at_least_one(larger(admission.processors, admission.threads));
 }
@@ -298,6 +315,13 @@ void allot_leave(allot_member *member)
     pthread_mutex_lock(&lock);
     bool last = --member->joins == 0;
     if (last) {
+        /* A leave can only go through a FIFO that the daemon still reads. */
+        if (member->granted && !member->guest && !page_has(member->granted, PAGE_ENDED) &&
+            (page_has(member->granted, PAGE_REPLACED) || !reports_are_open(&member->reports))) {
+            struct admission admission;
+            ask_daemon(member, &admission);
+            admission_release(&admission);
+        }
         /* Sent under the lock, so that it precedes any later join by this process. */
         reports_send_lasting(&member->reports, &(struct report){.kind = REPORT_LEAVE});
         if (reports_are_open(&member->reports))
