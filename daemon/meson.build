@@ -15,7 +15,8 @@ daemon_library = static_library('daemon', interfaces, 'config.c', 'log.c',
   'ledger/admission.c', 'ledger/caps.c', 'ledger/ledger.c', 'ledger/members.c', 'ledger/restore.c',
   'ledger/scopes.c', 'ledger/store.c', 'ledger/users.c',
   'loop/monitor.c', 'loop/publish.c', 'loop/sampler.c',
-  'api/connection.c', 'api/explain.c', 'api/join.c', 'api/methods.c', 'api/parameters.c', 'api/views.c',
+  'api/connection.c', 'api/explain.c', 'api/join.c', 'api/methods.c', 'api/parameters.c',
+  'api/replies.c', 'api/views.c',
   dependencies: daemon_dependencies)
 daemon = declare_dependency(link_with: daemon_library, dependencies: daemon_dependencies)
 

@@ -2,96 +2,20 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/sockios.h>
-#include <poll.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "common/sys/clock.h"
+#include "daemon/api/replies.h"
 #include "daemon/memory.h"
 
-/* A long list is encoded this many items a turn, which takes about a third of a millisecond. */
-enum { ITEMS_PER_TURN = 32 };
 /* A subscriber's events cannot wait as calls do, so it is dropped if its user is this far past their share.
  */
 #define SUBSCRIBER_DEBT (200 * MILLISECOND)
-#define ENCODING (JSON_COMPACT | JSON_REAL_PRECISION(12))
-
-enum connection_state {
-    OPEN,
-    SUBSCRIBED,
-    CLOSING,   /* once the outbox is sent */
-    BROKEN,    /* at the next chance */
-    LINGERING, /* shut down, but counted until the client has taken our descriptors or gone */
-};
-
-struct connection {
-    struct server *server;
-    struct user *user;
-    struct ucred peer;
-    int socket;
-    enum connection_state state;
-    bool passed_fds, may_hold_call, postponed;
-    uint64_t topic;
-    uv_poll_t poll; /* most clients are served as they are accepted, so it is set up only when needed */
-    int polled_events;
-    struct varlink_inbox inbox;
-    char *outbox;
-    size_t sent, queued, capacity;
-    struct long_reply {
-        struct long_list list;
-        size_t encoded;
-        FILE *stream; /* NULL while there is none */
-        char *text;
-        size_t length;
-    } long_reply;
-    LIST_ENTRY(connection) link, in_state;
-    TAILQ_ENTRY(connection) in_queue;
-};
-
-static bool has_unread_fds(const struct connection *connection)
-{
-    int unread = 0;
-    return connection->passed_fds && ioctl(connection->socket, SIOCOUTQ, &unread) == 0 && unread > 0;
-}
-
-static void empty_outbox(struct connection *connection)
-{
-    connection->user->buffered_bytes -= connection->queued;
-    free(connection->outbox);
-    connection->outbox = NULL;
-    connection->sent = connection->queued = connection->capacity = 0;
-}
-
-static void set_state(struct connection *connection, enum connection_state state)
-{
-    if (connection->state == SUBSCRIBED || connection->state == LINGERING)
-        LIST_REMOVE(connection, in_state);
-    if (state == SUBSCRIBED)
-        LIST_INSERT_HEAD(&connection->server->subscribers, connection, in_state);
-    if (state == LINGERING)
-        LIST_INSERT_HEAD(&connection->server->lingering, connection, in_state);
-    connection->state = state;
-}
 
 static void on_closed(uv_handle_t *handle)
 {
     free(handle->data);
-}
-
-/* Returns the text so far, which the caller frees. */
-static char *end_long_reply(struct connection *connection)
-{
-    struct long_reply *reply = &connection->long_reply;
-    if (!reply->stream)
-        return NULL;
-    if (fclose(reply->stream) != 0)
-        abort();
-    free(reply->list.items);
-    reply->stream = NULL;
-    connection->user->in_long_reply = NULL;
-    return reply->text;
 }
 
 static void leave_queue(struct connection *connection)
@@ -104,9 +28,9 @@ static void leave_queue(struct connection *connection)
 static void destroy(struct connection *connection)
 {
     int socket = connection->socket;
-    set_state(connection, BROKEN);
-    empty_outbox(connection);
-    free(end_long_reply(connection));
+    connection_set_state(connection, BROKEN);
+    connection_empty_outbox(connection);
+    free(connection_end_long_reply(connection));
     leave_queue(connection);
     connection->user->buffered_bytes -= connection->inbox.size;
     varlink_inbox_clear(&connection->inbox);
@@ -117,161 +41,6 @@ static void destroy(struct connection *connection)
     else
         free(connection);
     close(socket);
-}
-
-static void flush(struct connection *connection, const int *fds, unsigned fd_count)
-{
-    ssize_t sent = varlink_send(connection->socket, connection->outbox + connection->sent,
-                                connection->queued - connection->sent, fds, fd_count);
-    if (sent < 0 && (sent != -EAGAIN || fd_count))
-        set_state(connection, BROKEN);
-    connection->sent += sent > 0 ? sent : 0;
-    connection->passed_fds |= fd_count && sent > 0;
-    if (connection->sent == connection->queued || connection->state == BROKEN)
-        empty_outbox(connection);
-}
-
-/* Takes over `message`. */
-static char *encode(json_t *message)
-{
-    char *text = must(json_dumps(message, ENCODING));
-    json_decref(message);
-    return text;
-}
-
-static char *error_text(const char *error, json_t *parameters)
-{
-    return encode(json_pack("{s:s+, s:o}", "error", strchr(error, '.') ? "" : BROKER_INTERFACE ".", error,
-                            "parameters", parameters ? parameters : json_object()));
-}
-
-static char *reply_text(json_t *parameters, bool continues)
-{
-    return encode(json_pack("{s:o*, s:o}", "continues", continues ? json_true() : NULL, "parameters",
-                            parameters ? parameters : json_object()));
-}
-
-static char *refusal_text(const char *limit, unsigned maximum)
-{
-    return error_text("LimitExceeded", json_pack("{s:s, s:i}", "limit", limit, "maximum", maximum));
-}
-
-static void append(struct connection *connection, const char *text)
-{
-    size_t length = strlen(text) + 1;
-    RESERVE(connection->outbox, connection->capacity, connection->queued + length);
-    memcpy(connection->outbox + connection->queued, text, length);
-    connection->queued += length;
-    connection->user->buffered_bytes += length;
-}
-
-/* Takes over `text`. */
-static void say_and_close(struct connection *connection, char *text)
-{
-    append(connection, text);
-    free(text);
-    set_state(connection, CLOSING);
-}
-
-static bool transmit(struct connection *connection, const char *text, const int *fds, unsigned fd_count)
-{
-    bool behind = connection->queued > 0;
-    if (connection->state > SUBSCRIBED)
-        return false;
-    /* Short replies fit the socket's own buffer, so they go out whatever the user's other connections hold.
-     */
-    if (connection->user->buffered_bytes > MAX_BUFFERED_BYTES_PER_USER &&
-        (behind || strlen(text) > MAX_MESSAGE_BYTES)) {
-        say_and_close(connection, refusal_text("unread reply bytes per user", MAX_BUFFERED_BYTES_PER_USER));
-        return false;
-    }
-    append(connection, text);
-    if (!behind)
-        flush(connection, fds, fd_count);
-    return connection->state != BROKEN;
-}
-
-/* Takes over `text`. */
-static bool call_send(struct call *call, char *text, const int *fds, unsigned fd_count)
-{
-    bool sent = call->oneway || transmit(call->connection, text, fds, fd_count);
-    free(text);
-    return sent;
-}
-
-bool call_reply_with_fds(struct call *call, json_t *parameters, const int *fds, unsigned fd_count)
-{
-    return call_send(call, reply_text(parameters, false), fds, fd_count);
-}
-
-bool call_reply(struct call *call, json_t *parameters)
-{
-    return call_reply_with_fds(call, parameters, NULL, 0);
-}
-
-bool call_reply_continues(struct call *call, json_t *parameters)
-{
-    return call_send(call, reply_text(parameters, true), NULL, 0);
-}
-
-static void continue_long_reply(struct connection *connection)
-{
-    struct long_reply *reply = &connection->long_reply;
-    const struct long_list *list = &reply->list;
-    for (size_t end = reply->encoded + ITEMS_PER_TURN;
-         reply->encoded < list->count && reply->encoded < end;) {
-        char *item = encode(list->encode((const char *)list->items + reply->encoded * list->item_size));
-        fprintf(reply->stream, reply->encoded++ ? ",%s" : "%s", item);
-        free(item);
-    }
-    if (reply->encoded == list->count) {
-        fputs("]}}", reply->stream);
-        call_send(&(struct call){connection}, end_long_reply(connection), NULL, 0);
-    }
-}
-
-void call_reply_with_list(struct call *call, json_t *parameters, struct long_list list)
-{
-    struct long_reply *reply = &call->connection->long_reply;
-    *reply = (struct long_reply){list};
-    reply->stream = must(open_memstream(&reply->text, &reply->length));
-    call->connection->user->in_long_reply = call->connection;
-    fputs("{\"parameters\":{", reply->stream);
-    json_dumpf(parameters, reply->stream, ENCODING | JSON_EMBED);
-    fprintf(reply->stream, ",\"%s\":[", list.field);
-    json_decref(parameters);
-    if (call->oneway)
-        free(end_long_reply(call->connection));
-    else
-        continue_long_reply(call->connection);
-}
-
-void call_fail(struct call *call, const char *error, json_t *parameters)
-{
-    call_send(call, error_text(error, parameters), NULL, 0);
-}
-
-void call_refuse(struct call *call, const char *limit, unsigned maximum)
-{
-    call_send(call, refusal_text(limit, maximum), NULL, 0);
-}
-
-bool call_may_pass_fds(const struct call *call)
-{
-    return !has_unread_fds(call->connection);
-}
-
-bool call_is_abandoned(const struct call *call)
-{
-    struct pollfd socket = {.fd = call->connection->socket};
-    return !call->oneway && poll(&socket, 1, 0) > 0 && socket.revents & POLLHUP;
-}
-
-void call_subscribe(struct call *call, uint64_t topic)
-{
-    call->connection->topic = topic;
-    if (call->connection->state == OPEN && !call->oneway)
-        set_state(call->connection, SUBSCRIBED);
 }
 
 /* Checked before parsing, since jansson would recurse 2,048 levels. */
@@ -330,9 +99,10 @@ static void serve_message(struct connection *connection, const char *message)
     if (parsed)
         connection->server->serve(connection->server->context, &call);
     else if (fault)
-        say_and_close(connection, error_text("BadMessage", json_pack("{s:s}", "reason", fault)));
+        connection_say_and_close(connection, error_text("BadMessage", json_pack("{s:s}", "reason", fault)));
     else
-        say_and_close(connection, refusal_text("requests per second per user", MAX_REQUESTS_PER_SECOND));
+        connection_say_and_close(connection,
+                                 refusal_text("requests per second per user", MAX_REQUESTS_PER_SECOND));
     json_decref(parsed);
     if (call.fd >= 0)
         close(call.fd);
@@ -348,11 +118,12 @@ static void receive_and_serve(struct connection *connection)
         ssize_t received = varlink_receive(&connection->inbox, connection->socket, MAX_MESSAGE_BYTES);
         user->buffered_bytes += connection->inbox.size - size;
         if (size && connection->inbox.size > size && user->buffered_bytes > MAX_BUFFERED_BYTES_PER_USER)
-            say_and_close(connection, refusal_text("buffered bytes per user", MAX_BUFFERED_BYTES_PER_USER));
+            connection_say_and_close(connection,
+                                     refusal_text("buffered bytes per user", MAX_BUFFERED_BYTES_PER_USER));
         else if (received == -EMSGSIZE)
-            say_and_close(connection, refusal_text("message bytes", MAX_MESSAGE_BYTES));
+            connection_say_and_close(connection, refusal_text("message bytes", MAX_MESSAGE_BYTES));
         else if (received <= 0 && received != -EAGAIN)
-            set_state(connection, BROKEN);
+            connection_set_state(connection, BROKEN);
         else if (connection->state == OPEN)
             message = varlink_next(&connection->inbox);
     }
@@ -389,13 +160,13 @@ static void stop_polling(struct connection *connection)
 /* Descriptors in flight count against the daemon's limit until the client reads them or closes. */
 static void finish(struct connection *connection)
 {
-    if (!has_unread_fds(connection)) {
+    if (!connection_has_unread_fds(connection)) {
         destroy(connection);
         return;
     }
-    set_state(connection, LINGERING);
-    empty_outbox(connection);
-    free(end_long_reply(connection));
+    connection_set_state(connection, LINGERING);
+    connection_empty_outbox(connection);
+    free(connection_end_long_reply(connection));
     shutdown(connection->socket, SHUT_RDWR);
     stop_polling(connection);
 }
@@ -462,13 +233,13 @@ static void take_turn(struct connection *connection)
     uint64_t now = clock_now(), cpu_before = clock_read(CLOCK_THREAD_CPUTIME_ID);
     leave_queue(connection);
     if (connection->queued)
-        flush(connection, NULL, 0);
+        connection_flush(connection, NULL, 0);
     else if (connection->long_reply.stream && connection->state == OPEN)
-        continue_long_reply(connection);
+        connection_continue_long_reply(connection);
     else if (connection->state <= SUBSCRIBED)
         receive_and_serve(connection);
     if (connection->state == CLOSING && connection->queued)
-        flush(connection, NULL, 0);
+        connection_flush(connection, NULL, 0);
     allowance_charge(&user->calls, (clock_read(CLOCK_THREAD_CPUTIME_ID) - cpu_before) * CALLS_SHARE, now);
     if (connection->state == BROKEN || (connection->state == CLOSING && !connection->queued))
         finish(connection);
@@ -492,7 +263,7 @@ static void on_ready(uv_poll_t *handle, int status, int events)
     (void)events;
     struct connection *connection = handle->data;
     if (status < 0)
-        set_state(connection, BROKEN);
+        connection_set_state(connection, BROKEN);
     ask_for_turn(connection);
 }
 
@@ -509,7 +280,8 @@ void server_broadcast(struct server *server, uint64_t topic, json_t *(*compose)(
         if (allowance_covers(allowance, SUBSCRIBER_DEBT, now))
             call_reply_continues(&(struct call){connection}, compose(context, connection->peer.uid));
         else
-            say_and_close(connection, refusal_text("percent of its time per user", 100 / CALLS_SHARE));
+            connection_say_and_close(connection,
+                                     refusal_text("percent of its time per user", 100 / CALLS_SHARE));
         allowance_charge(allowance, (clock_read(CLOCK_THREAD_CPUTIME_ID) - cpu_before) * CALLS_SHARE, now);
         wait_for_more(connection);
     }
@@ -520,7 +292,7 @@ static void end_lingering(struct server *server)
     for (struct connection *connection = LIST_FIRST(&server->lingering), *next; connection;
          connection = next) {
         next = LIST_NEXT(connection, in_state);
-        if (!has_unread_fds(connection))
+        if (!connection_has_unread_fds(connection))
             destroy(connection);
     }
 }
