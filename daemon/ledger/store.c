@@ -187,8 +187,8 @@ enum damage store_check(const struct store *store, struct stored *stored, const 
 
 void stored_save(struct stored *stored, const struct record *record)
 {
-    if (memcmp(&stored->file->record, record, sizeof *record) ==
-        0) // NOLINT(bugprone-suspicious-memory-comparison)
+    // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): the file holds the padding too
+    if (memcmp(&stored->file->record, record, sizeof *record) == 0)
         return;
     /* The daemon may be killed at any point, so each word goes whole, and the version and the pid go last. */
     volatile uint64_t *words = (volatile uint64_t *)&stored->file->record;
