@@ -1,5 +1,6 @@
 """pytest fixtures for every suite."""
 
+import os
 import signal
 
 import pytest
@@ -10,6 +11,15 @@ from support.harness import Bed
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def fails_instead_of_hanging():
+    """Tests read their programs' output without a limit. Slow suites are exempt, since CI runs none of them."""
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the test hangs"))
+    signal.alarm(180 if os.environ.get("CI") else 0)
+    yield
+    signal.alarm(0)
 
 
 @pytest.fixture
