@@ -11,10 +11,8 @@
 
 #include "common/sys/clock.h"
 #include "common/sys/file.h"
+#include "common/sys/process.h"
 #include "common/sys/text.h"
-
-/* The kernel gives its first PID namespace this fixed inode number. */
-#define HOST_PID_NAMESPACE 0xeffffffcU
 
 static bool only_owner_writes(const struct stat *status, uid_t owner)
 {
@@ -47,8 +45,9 @@ static int find_own_daemon(long slurm_job, char path[SOCKET_PATH_SIZE], bool cre
     int length = (int)strlen(name);
     if (slurm_job >= 0)
         length += sprintf(name + length, "-slurm-%d", (int)slurm_job);
-    if (stat("/proc/self/ns/pid", &status) == 0 && status.st_ino != HOST_PID_NAMESPACE)
-        sprintf(name + length, "-ns-%u", (unsigned)status.st_ino);
+    unsigned namespace = own_pid_namespace();
+    if (namespace)
+        sprintf(name + length, "-ns-%u", namespace);
     sprintf(directories[0], "/dev/shm/allot-%u", geteuid());
     sprintf(directories[1], "/run/user/%u/allot", geteuid());
 

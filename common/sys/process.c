@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/sys/clock.h"
@@ -136,6 +137,14 @@ int process_read_status(pid_t pid, struct process_status *status)
     }
     free(text);
     return error;
+}
+
+unsigned own_pid_namespace(void)
+{
+    /* The kernel gives its first PID namespace this fixed inode number. */
+    const ino_t host = 0xeffffffc;
+    struct stat status;
+    return stat("/proc/self/ns/pid", &status) == 0 && status.st_ino != host ? (unsigned)status.st_ino : 0;
 }
 
 bool proc_hides_processes(void)

@@ -64,6 +64,9 @@ struct process_status {
 
 int process_read_status(pid_t pid, struct process_status *status);
 
+/* The number of this process's PID namespace, or 0 for the host's. */
+unsigned own_pid_namespace(void);
+
 /* Whether /proc is mounted so that users cannot see each other's processes. */
 bool proc_hides_processes(void);
 

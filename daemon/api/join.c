@@ -114,12 +114,13 @@ static bool send_reply(const struct join *join, struct process *process, unsigne
     if (error)
         fail_unavailable(join->call, error);
     bool sent =
-        !error && call_reply_with_fds(join->call,
-                                      json_pack("{s:i, s:i, s:i, s:s, s:o*}", "threads", threads, "available",
-                                                available, "processors", ledger->machine.node->processors,
-                                                "job_id", job_id_format(process->job->id, id), "guest",
-                                                guest ? json_true() : NULL),
-                                      process->stored.for_client, fd_count);
+        !error &&
+        call_reply_with_fds(
+            join->call,
+            json_pack("{s:s, s:i, s:i, s:i, s:s, s:o*}", "version", ALLOT_VERSION, "threads", threads,
+                      "available", available, "processors", ledger->machine.node->processors, "job_id",
+                      job_id_format(process->job->id, id), "guest", guest ? json_true() : NULL),
+            process->stored.for_client, fd_count);
     stored_finish_join(&process->stored);
     return sent;
 }

@@ -5,6 +5,9 @@ import errno
 from support import topology
 from support.harness import ALLOTD, BUILD, wait_until
 
+# Makes a command the first process of a container that shares this machine's files.
+OWN_PIDS = ("unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc")
+
 
 def without_pidfd(error=errno.ENOSYS):
     return (str(BUILD / "tests/system/without-pidfd"), str(error))

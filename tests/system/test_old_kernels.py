@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 from support.harness import MEMBER, on_device, wait_until
-from support.old_kernel import start_node, without_pidfd
+from support.old_kernel import OWN_PIDS, start_node, without_pidfd
 from support.waiting import eventually
 
 OLD_KERNEL, OLD_ENGINE = without_pidfd(errno.ENOSYS), without_pidfd(errno.EPERM)
-OWN_PIDS = ("unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc")
 each_mix = pytest.mark.parametrize(
     ("daemon", "client"),
     [(OLD_KERNEL, OLD_KERNEL), ((), OLD_ENGINE), (OLD_ENGINE, ())],

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -42,20 +43,52 @@ bool may_detach(void)
     return stat(path, &childrens) == 0 && childrens.st_ino == own.st_ino;
 }
 
+/* Leaves the job's session, signals and descriptors, and forks again. True in the new process. */
+static bool fork_apart(int kept)
+{
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    signal(SIGTERM, SIG_DFL);
+    setsid();
+    close_all_but(kept);
+    return chdir("/") == 0 && fork() == 0;
+}
+
+/* A container's first process adopts every orphan, so there the process in between stays as the parent. That
+ * one is made without an exit signal, which hides it from wait(). */
+static bool detach_from_first_process(int kept)
+{
+    int apart[2];
+    if (pipe(apart) < 0)
+        return false;
+    if (syscall(SYS_clone, 0, NULL, NULL, NULL, NULL) == 0) {
+        if (fork_apart(kept))
+            return true;
+        close(kept);
+        rename_self("allot-parent");
+        wait(NULL);
+        _exit(EXIT_SUCCESS);
+    }
+    close(apart[1]);
+    while (read(apart[0], &(char){0}, 1) < 0 && errno == EINTR)
+        ;
+    close(apart[0]);
+    return false;
+}
+
 /* A command that found a child it never started could wait for it for ever, hence the two forks. */
 bool detach(int kept)
 {
-    pid_t child = may_detach() ? fork() : -1;
+    if (!may_detach())
+        return false;
+    if (getpid() == 1)
+        return detach_from_first_process(kept);
+    pid_t child = fork();
     if (child == 0) {
-        sigset_t none;
-        sigemptyset(&none);
-        sigprocmask(SIG_SETMASK, &none, NULL);
-        signal(SIGTERM, SIG_DFL);
-        setsid();
-        close_all_but(kept);
-        if (chdir("/") < 0 || fork() != 0)
-            _exit(EXIT_SUCCESS);
-        return true;
+        if (fork_apart(kept))
+            return true;
+        _exit(EXIT_SUCCESS);
     }
     while (child > 0 && waitpid(child, NULL, 0) < 0 && errno == EINTR)
         ;

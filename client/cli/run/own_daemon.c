@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "client/cli/run/detach.h"
+#include "client/cli/run/surroundings.h"
 #include "client/cli/shared/cli.h"
 #include "common/sys/clock.h"
 #include "common/sys/cpuset.h"
@@ -144,6 +145,8 @@ int connect_or_start_daemon(struct varlink_client *client, uint64_t timeout, cha
         if (life < 0 && flock(directory, LOCK_EX | LOCK_NB) == 0) {
             if (starts++ == 2)
                 break;
+            if (starts == 1)
+                warn_of_missing_mount();
             life = start_daemon(own);
         }
         nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);

@@ -11,6 +11,7 @@
 #include "client/cli/run/own_daemon.h"
 #include "client/cli/run/programs.h"
 #include "client/cli/run/report.h"
+#include "client/cli/run/surroundings.h"
 #include "client/cli/shared/cli.h"
 #include "client/cli/shared/output.h"
 #include "client/lib/membership/gather.h"
@@ -133,8 +134,10 @@ static void obtain_budget(const struct request *request, int other_handle, struc
     for (int attempt = 0; attempt == 0 || (attempt == 1 && error == -ECONNRESET); attempt++) {
         *admission = NO_ADMISSION;
         if (!(error = connect_or_start_daemon(&client, JOIN_TIMEOUT, path)) &&
-            !(error = join_over(&client, request, other_handle, admission)))
+            !(error = join_over(&client, request, other_handle, admission))) {
+            warn_of_daemon_version(admission->daemon_version);
             return;
+        }
     }
     enum exit_status status =
         error == -EREMOTEIO ? cli_describe_refusal(admission->refusal, refusal) : EXIT_NO_DAEMON;
@@ -152,6 +155,7 @@ static unsigned start_job(struct request *request, pid_t root, int other_handle,
 {
     struct admission admission;
     char path[SOCKET_PATH_SIZE], id[JOB_ID_SIZE];
+    warn_of_missing_kernel_files();
     anchor_socket_path();
     obtain_budget(request, other_handle, &admission, path);
     request->job = admission.job ? admission.job : request->job;

@@ -81,6 +81,9 @@ char *cli_installed_path(char path[PATH_MAX], const char *relative)
     return path;
 }
 
+static const char OTHER_VERSION[] =
+    "the daemon is of another version than this allot " ALLOT_VERSION "; upgrade the older of the two";
+
 const char *cli_connection_trouble(int error)
 {
     switch (-error) {
@@ -97,6 +100,8 @@ const char *cli_connection_trouble(int error)
     case ETIMEDOUT:
     case ECONNRESET:
         return "the daemon does not answer; check that allotd is running and not stopped";
+    case EPROTO:
+        return OTHER_VERSION;
     default:
         return strerror(-error);
     }
@@ -142,7 +147,9 @@ enum exit_status cli_describe_refusal(const json_t *refusal, char text[REFUSAL_S
         snprintf(text, REFUSAL_SIZE, "permission denied; run this as root, or as the owner");
         return EXIT_DENIED;
     }
-    if (strcmp(name, "LimitExceeded") == 0)
+    if (strcmp(name, "InterfaceNotFound") == 0 || strcmp(name, "MethodNotFound") == 0)
+        snprintf(text, REFUSAL_SIZE, "%s", OTHER_VERSION);
+    else if (strcmp(name, "LimitExceeded") == 0)
         snprintf(text, REFUSAL_SIZE, "the daemon allows %lld %s; end some of yours, or wait",
                  (long long)json_integer_value(json_object_get(refusal, "maximum")), field(refusal, "limit"));
     else

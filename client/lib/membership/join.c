@@ -21,6 +21,8 @@ static int admit(struct admission *admission, const json_t *reply, struct varlin
     admission->processors = count_in(reply, "processors");
     admission->guest = json_is_true(json_object_get(reply, "guest"));
     admission->job = job_id_parse(json_string_value(json_object_get(reply, "job_id")));
+    const char *version = json_string_value(json_object_get(reply, "version"));
+    text_copy_inert(admission->daemon_version, sizeof admission->daemon_version, version ? version : "0.1.0");
     if (admission->guest && !inbox->fd_count)
         return 0;
     struct stat status;

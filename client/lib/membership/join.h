@@ -13,6 +13,7 @@ struct admission {
     unsigned available;
     unsigned processors;
     uint64_t job;
+    char daemon_version[32];
     bool guest;
     const struct grant_page *page; /* NULL without a daemon, and for most guests */
     ino_t page_inode;
