@@ -2,7 +2,7 @@
 
 import pytest
 from support.harness import wait_until
-from support.python import ELASTIC, PACKAGE, Python
+from support.python import ELASTIC, PACKAGE, RUN, Python
 
 BLAS = "__import__('threadpoolctl').ThreadpoolController().select(user_api='blas')"
 BLAS_COUNT = f"{BLAS}.info()[0]['num_threads']"
@@ -104,6 +104,25 @@ def test_the_package_and_elastic_share_one_follower(node):
     python.cap(2)
     wait_until(lambda: python(BLAS_COUNT) == 2)
     assert [member["mode"] for member in node.members()] == ["elastic"]
+
+
+def test_under_the_hook_a_join_still_pins(node):
+    python = Python(node, *RUN, env=PACKAGE)
+    python("import numpy, allot; member = allot.join(threads=4)")
+    assert python(f"member.threads, {BLAS_COUNT}") == (4, 4)
+    python.entry(mode="pinned")
+
+
+def test_under_the_hook_sync_still_picks_the_moment(node):
+    python = Python(node, *RUN, env={**PACKAGE, "CUDA_VISIBLE_DEVICES": 0})
+    python("import numpy, allot; member = allot.join(); member.sync()")
+    python.cap(3)
+    python.entry(mode="elastic", budget=3)
+    assert python(f"__import__('time').sleep(0.3) or {BLAS_COUNT}, member.sync(), {BLAS_COUNT}") == (6, 3, 3)
+    python("member.leave()")
+    python.entry(mode="following")
+    python.cap(2)
+    wait_until(lambda: python(BLAS_COUNT) == 2)
 
 
 def test_the_executor_runs_as_many_tasks_as_are_granted(python):

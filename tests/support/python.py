@@ -8,8 +8,10 @@ import sys
 import time
 from pathlib import Path
 
+from support import topology
 from support.harness import PREFIX, wait_until
 
+RUN = ("allot", "run", "--")
 ELASTIC = ("allot", "run", "--elastic", "--")
 PACKAGE = {"PYTHONPATH": PREFIX / "libexec/allot/python"}
 TORCHRUN = (
@@ -21,6 +23,32 @@ TORCHRUN = (
     "--nproc-per-node",
 )
 RESIZED = Path(__file__).parents[1] / "torch/programs/resized.py"
+
+# What a test's program can call.
+PROBES = """
+import ctypes, os, sys, time
+def blas():
+    import numpy, threadpoolctl
+    return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
+def native(name="OMP_NUM_THREADS"):
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return int(getenv(name.encode()) or 0)
+def threads():
+    return len(os.listdir("/proc/self/task"))
+def has_allots_threads():
+    return "allot" in os.popen(f"cat /proc/{os.getpid()}/task/*/comm").read()
+def say(*values):
+    os.write(1, f"{values!r}\\n".encode())
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.005)
+def stay():
+    while os.path.exists(__file__):
+        time.sleep(0.1)
+    os._exit(0)
+"""
 
 _READ_EVAL_PRINT = """
 import sys
@@ -37,9 +65,10 @@ for line in sys.stdin:
 class Python:
     """An interpreter that runs what it is called with on its main thread, and returns the value."""
 
-    def __init__(self, bed, *launcher, env=None):
+    def __init__(self, bed, *launcher, env=None, stderr=None):
         self.bed = bed
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        env = {"ALLOT_DEBUG": 1, **(env or {})}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
         self.process = bed.start(*launcher, sys.executable, "-c", _READ_EVAL_PRINT, env=env, **pipes)
 
     def send(self, source):
@@ -64,6 +93,44 @@ class Python:
     def fixed_because(self, reason, threads):
         wait_until(lambda: reason in (self.entry(mode="fixed").get("note") or ""))
         self.entry(mode="fixed", threads=threads)
+
+    def finish(self):
+        """Ends it, and returns what it wrote to stderr if that is a pipe."""
+        errors = self.process.communicate(timeout=60)[1]
+        assert self.process.returncode == 0, errors
+        return errors
+
+
+class Program:
+    """A file with PROBES and `source`, run in a job. Its processes answer with say()."""
+
+    def __init__(self, bed, source, *launcher, env=None):
+        self.path = bed.directory / f"program{len(bed.processes)}.py"
+        self.path.write_text(PROBES + source)
+        env = {"ALLOT_DEBUG": 1, **(env or {})}
+        self.process = bed.start(
+            *(launcher or (*RUN, sys.executable)), self.path, env=env, stdout=subprocess.PIPE
+        )
+
+    def said(self, count=1):
+        """The next `count` answers, sorted."""
+        return sorted(ast.literal_eval(self.process.stdout.readline()) for _ in range(count))
+
+
+def ledger(bed):
+    """Each member's pid, with the numbers of its devices and its budget."""
+    numbers = {topology.address(device): device for device in range(16)}
+    return {
+        member["pid"]: ([numbers[address] for address in member["devices"]], member["budget"])
+        for member in bed.members()
+    }
+
+
+def build_library(path, source, *flags):
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", *flags, "-xc", "-", "-o", path], input=source.encode(), check=True
+    )
+    return str(path)
 
 
 def resize_until_done(bed, process, ranks=1, timeout=600):

@@ -79,7 +79,7 @@ def test_the_hook_is_on_the_path_once_and_not_at_all_under_static(node):
         command = [ALLOT, "run", "--", ALLOT, "run", *flags, "--", "printenv", "PYTHONPATH"]
         return node.run(*command, env={"PYTHONPATH": "mine::it's"}).stdout
 
-    assert python_path() == f"{PREFIX}/libexec/allot/elastic:mine::it's\n"
+    assert python_path() == f"{PREFIX}/libexec/allot/hook:mine::it's\n"
     assert python_path("--static") == "mine::it's\n"
     script = 'eval "$(allot env)"; printenv PYTHONPATH'
     assert node.run("sh", "-c", script, env={"PYTHONPATH": "mine::it's"}).stdout == python_path()

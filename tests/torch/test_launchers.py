@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 from support import topology
-from support.harness import cpu_list, wait_until
-from support.python import ELASTIC, TORCHRUN, Python
+from support.harness import cpu_list, on_device, wait_until
+from support.python import ELASTIC, RUN, TORCHRUN, Program, Python, ledger
+from support.waiting import eventually
 
 long = pytest.mark.long
 needs_paddle = pytest.mark.skipif(
     not importlib.util.find_spec("paddle"), reason="paddlepaddle is not installed"
 )
 
-RUN = ("allot", "run", "--")
 TRAIN = Path(__file__).parent / "programs/train.py"
 BOTH_MODES = ("--context=fork", "--context=spawn")
 OPEN_MPI = ("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo")
@@ -96,19 +96,75 @@ def test_paddles_launcher(node):
     assert_each_has_a_device(train(node, *RUN, sys.executable, *launcher, f"--log_dir={node.directory}/log"))
 
 
-@long
-@needs_paddle
-def test_paddle_itself_keeps_its_budget_and_is_not_resized(node):
-    python = Python(node, *ELASTIC)
-    python("import paddle, os; layer = paddle.nn.Linear(8, 8); layer(paddle.ones([4, 8])).sum().backward()")
-    assert python("layer.bias.grad.tolist(), os.environ['OMP_NUM_THREADS']") == ([4] * 8, "6")
-    python.fixed_because("untested runtime", 6)
+def test_mp_spawn(node):
+    assert_each_has_a_device(train(node, *RUN, sys.executable, options=["--spawn=2", *BOTH_MODES]))
 
 
-@pytest.mark.parametrize("flags", [(), pytest.param(("--elastic",), marks=long)], ids=str)
-def test_mp_spawn(node, flags):
-    command = ("allot", "run", *flags, "--ranks", 2, "--", sys.executable)
-    assert_each_has_a_device(train(node, *command, options=["--spawn=2", *BOTH_MODES]))
+GROUP = """
+import multiprocessing, torch
+def rank(number):
+    store = f"file://{os.path.dirname(__file__)}/store"
+    torch.distributed.init_process_group("gloo", init_method=store, rank=number, world_size=3)
+    torch.ones(512, 512).exp().sum()
+    say(number, os.getpid(), torch.get_num_threads())
+    stay()
+torch.ones(512, 512).exp().sum()
+"""
+
+
+@pytest.mark.parametrize(("devices", "threads"), [(8, 6), (0, 16)])
+def test_forked_ranks_and_their_parent_are_members_after_a_parallel_loop(bed, devices, threads):
+    topology.serve(bed, devices=devices)
+    source = f"{GROUP}\nrank(1 if not os.fork() else 2 if not os.fork() else 0)"
+    ranks = Program(bed, source, env={"GLOO_SOCKET_IFNAME": "lo"}).said(3)
+    assert [rank[2] for rank in ranks] == [threads] * 3
+    assert ledger(bed) == {pid: ([number] if devices else [], threads) for number, pid, _ in ranks}
+
+
+def test_a_lone_script_gets_every_core_as_it_would_without_allot(bed):
+    topology.serve(bed, packages=1, cores=32, threads=1, devices=0)
+    assert Program(bed, "import torch; say(torch.get_num_threads())").said() == [(32,)]
+
+
+@pytest.mark.parametrize(
+    "starter",
+    [
+        (sys.executable, "-c", "import subprocess, sys; subprocess.run(sys.argv[1:])"),
+        pytest.param(("sh", "-c", '"$@"; exit', "sh"), marks=long),
+    ],
+    ids=["python", "shell"],
+)
+def test_without_devices_eight_ranks_of_a_hidden_torchrun_split_the_cores(bed, starter):
+    topology.serve(bed, devices=0)
+    program = Program(bed, "until(lambda: blas() == 6); say(blas()); stay()", *RUN, *starter, *TORCHRUN, 8)
+    assert program.said(8) == [(6,)] * 8
+    eventually(lambda: list(ledger(bed).values()), [([], 6)] * 8)
+
+
+def test_a_lone_mpi_rank_is_found(node):
+    command = (*RUN, *OPEN_MPI, "--bind-to", "none", "-n", 1, sys.executable)
+    ((pid, threads),) = Program(node, "say(os.getpid(), blas()); stay()", *command, env=on_device(2)).said()
+    assert threads == 6
+    eventually(lambda: ledger(node), {pid: ([2], 6)})
+
+
+@pytest.mark.parametrize("run", [RUN, pytest.param(ELASTIC, marks=long)], ids=["following", "elastic"])
+def test_loader_workers_run_one_thread_everywhere_and_have_no_idle_one(node, run):
+    source = """
+import numpy, torch
+class Counts:
+    def __len__(self):
+        return 2
+    def __getitem__(self, _):
+        numpy.ones((200, 200)) @ numpy.ones((200, 200))
+        return torch.get_num_threads(), blas(), threads()
+if __name__ == "__main__":
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    for method in ("fork", "spawn"):
+        loader = torch.utils.data.DataLoader(Counts(), None, num_workers=1, multiprocessing_context=method)
+        say(torch.get_num_threads(), *next(iter(loader)))
+"""
+    assert Program(node, source, *run, sys.executable).said(2) == [(6, 1, 1, 1)] * 2
 
 
 @long
@@ -132,9 +188,8 @@ def test_twelve_loaders_are_part_of_their_rank(live):
     assert len(report["loaders"]) == 12
 
 
-@pytest.mark.parametrize("run", [RUN, ELASTIC], ids=["fixed", "elastic"])
-def test_a_script_that_sets_one_thread_itself_gets_one_everywhere(node, run):
-    python = Python(node, *run)
+def test_a_script_that_sets_one_thread_itself_gets_one_everywhere(node):
+    python = Python(node, *RUN)
     python("import os; os.environ['OMP_NUM_THREADS'] = '1'; import numpy, threadpoolctl, torch")
     assert python(
         "{torch.get_num_threads(), *(pool['num_threads'] for pool in threadpoolctl.threadpool_info())}"

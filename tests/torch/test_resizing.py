@@ -1,12 +1,22 @@
-"""Unmodified PyTorch under `allot run --elastic`."""
+"""Unmodified PyTorch follows its grant."""
 
 import subprocess
 import sys
 
 import pytest
 from support import topology
-from support.harness import wait_until
-from support.python import ELASTIC, PACKAGE, TORCHRUN, Python, resize_until_done, survive_resizes
+from support.harness import on_device, wait_until
+from support.python import (
+    ELASTIC,
+    PACKAGE,
+    RUN,
+    TORCHRUN,
+    Python,
+    build_library,
+    resize_until_done,
+    survive_resizes,
+)
+from support.waiting import eventually
 
 long = pytest.mark.long
 
@@ -64,8 +74,8 @@ def test_exits_in_mid_resize_are_clean(node):
         assert process.returncode == 0 and "Error" not in process.stderr.read()
 
 
-def test_every_runtime_follows_and_ordinary_training_stays_elastic(node):
-    python = Python(node, *ELASTIC)
+def test_every_runtime_follows_and_ordinary_training_stays_resizable(node):
+    python = Python(node, *RUN, env=on_device(0))
     python(f"""{LOAD}
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.AdamW(model.parameters())
@@ -73,11 +83,18 @@ for batch in torch.utils.data.DataLoader(torch.ones(8, 4), num_workers=1):
     model(batch).sum().backward()
     optimizer.step()
 torch.use_deterministic_algorithms(False)
+torch.backends.cudnn.deterministic = False
+never_called = torch.compile(model)
+found = torch.get_num_threads()
+torch.set_num_threads(1)
+torch.set_num_threads(found)
+with threadpoolctl.threadpool_limits(1):
+    pass
 """)
     for threads in (2, 5, 1):
         python.cap(threads)
         wait_until(lambda threads=threads: python("counts()") == {threads})
-        python.entry(mode="elastic", threads=threads)
+        python.entry(mode="following", threads=threads, applied=threads)
 
 
 def test_a_busy_job_borrows_but_its_new_threads_do_not_inherit_the_loan(bed):
@@ -97,8 +114,8 @@ def test_a_borrower_that_blocks_returns_its_loan(bed):
     [
         ("torch.set_num_threads(1)", "sets its own"),
         ("torch.use_deterministic_algorithms(True)", "deterministic"),
-        ("torch.compile(lambda x: x + 1, backend='eager') and None", "torch.compile"),
-        pytest.param("torch.nn.Linear(1, 1).compile(backend='eager')", "torch.compile", marks=long),
+        ("torch.compile(lambda x: x * 0, backend='eager')(torch.ones(1)).item()", "torch.compile"),
+        pytest.param("setattr(torch.backends.cudnn, 'deterministic', True)", "deterministic", marks=long),
         pytest.param("torch.set_deterministic_debug_mode('warn')", "deterministic", marks=long),
         pytest.param("on_new_thread(lambda: torch.set_num_threads(1))", "sets its own", marks=long),
         pytest.param("threadpoolctl.threadpool_limits(1) and None", "sets its own", marks=long),
@@ -108,11 +125,79 @@ def test_an_unsafe_program_gives_back_its_loan_at_once_and_says_why(bed, action,
     python = borrower(bed, *ELASTIC)
     assert python(f"compute_until(2) or {action} or counts()") == {1}
     python.fixed_because(reason, 1)
+    assert python.entry()["note"].endswith(" at <test>:1")
+
+
+def test_a_program_that_turns_fixed_in_a_low_moment_keeps_its_usual_budget(node):
+    python = Python(node, *RUN, env=on_device(0))
+    python(f"{LOAD}\ntime.sleep(1.1)")
+    node.join(on_device(0))
+    eventually(lambda: python("counts()"), {3})
+    assert python("torch.use_deterministic_algorithms(True) or counts()") == {6}
+    python.fixed_because("deterministic", 6)
+
+
+def test_a_deterministic_program_takes_the_budget_of_the_device_that_it_picks_later(node):
+    python = Python(node, *RUN)
+    python(f"{LOAD}\ntorch.use_deterministic_algorithms(True)")
+    assert python("__import__('os').environ.update(CUDA_VISIBLE_DEVICES='1') or counts()") == {6}
+    python.fixed_because("deterministic", 6)
+
+
+@pytest.mark.parametrize(
+    ("env", "action", "reason"),
+    [
+        ({"MKL_NUM_THREADS": 32}, "None", "MKL_NUM_THREADS"),
+        ({}, "torch.set_num_threads(32)", "set_num_threads"),
+    ],
+)
+def test_the_ledger_shows_a_count_that_the_program_has_chosen(node, env, action, reason):
+    python = Python(node, *RUN, env={**on_device(0), **env})
+    python(LOAD)
+    assert python(f"{action} or torch.get_num_threads()") == 32
+    python.fixed_because(reason, 32)
+    python.entry(budget=6)
+
+
+def test_only_a_library_that_may_size_buffers_by_the_count_holds_pytorch(node, tmp_path):
+    python = Python(node, *RUN, env=on_device(0))
+    python(f"{LOAD}\nimport ctypes")
+
+    def load(name, value):
+        source = f"#include <omp.h>\nvoid work(int *x) {{\n#pragma omp parallel\n*x = {value}; }}"
+        python(f"ctypes.CDLL({build_library(tmp_path / name, source, '-fopenmp')!r}) and None")
+
+    load("libloop.so", "1")
+    python.cap(4)
+    eventually(lambda: python("counts()"), {4})
+    load("libsized.so", "omp_get_max_threads()")
+    wait_until(lambda: python("1") and "libsized.so runs on PyTorch's" in python.entry().get("note", ""))
+    python.entry(mode="fixed")
+
+
+def test_the_guards_change_no_pickle_or_traceback(node):
+    program = """
+import inspect, os, pickle, torch
+print(pickle.loads(pickle.dumps(torch.set_num_threads)) is torch.set_num_threads)
+print(pickle.dumps(torch.use_deterministic_algorithms), inspect.signature(torch.use_deterministic_algorithms))
+def step(x):
+    torch.use_deterministic_algorithms(False)
+    y = x + 1
+    torch.set_num_threads(1)
+    return y * 2
+print(torch.compile(step, backend="eager")(torch.ones(1)))
+def configured(x):
+    return x + len(os.environ.get("NO_SUCH_VARIABLE", "ab") + os.getenv("PATH")[0]) + ("HOME" in os.environ)
+print(torch.compile(configured, backend="eager", fullgraph=True)(torch.ones(1)))
+torch.use_deterministic_algorithms("wrong")
+"""
+    plain, hooked = (node.run(*run, sys.executable, "-c", program, timeout=300) for run in ((), RUN))
+    assert (hooked.stdout, hooked.stderr) == (plain.stdout, plain.stderr) and "tensor([4.])" in plain.stdout
 
 
 @long
 def test_the_ledger_follows_a_count_that_the_program_keeps_changing(node):
-    python = Python(node, *ELASTIC)
+    python = Python(node, *RUN, env=on_device(0))
     python(LOAD)
     for threads in (9, 2):
         assert python(f"torch.set_num_threads({threads}) or torch.get_num_threads()") == threads

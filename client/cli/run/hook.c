@@ -53,7 +53,7 @@ static void set_flag(const char *name, bool on, export_fn *set)
 void hook_apply(enum hook_mode mode, export_fn *set)
 {
     char installed[PATH_MAX], directory[PATH_MAX];
-    bool found = realpath(cli_installed_path(installed, "../libexec/allot/elastic"), directory);
+    bool found = realpath(cli_installed_path(installed, "../libexec/allot/hook"), directory);
     if (found && !strchr(directory, ':'))
         set_python_path(directory, mode != HOOK_OFF, set);
     else if (mode != HOOK_OFF)
@@ -61,7 +61,10 @@ void hook_apply(enum hook_mode mode, export_fn *set)
                  found ? "install allot under a path without ':'" : "it is missing; reinstall allot");
     set_flag("ALLOT_STATIC", mode == HOOK_OFF, set);
     set_flag("ALLOT_ELASTIC", mode == HOOK_BORROWS, set);
-    set_flag("ALLOT_ELASTIC_PID", false, set); /* a resized program may start a job of its own */
+    /* A Python of one job may start another job. */
+    set_flag("ALLOT_PYTHON_PID", false, set);
+    set_flag("ALLOT_TAKEN_PLACE", false, set);
+    set_flag("ALLOT_DEFAULT_THREADS", false, set);
     if (mode == HOOK_BORROWS)
         bound_spinning(set);
 }

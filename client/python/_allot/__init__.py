@@ -1,4 +1,1 @@
-"""The resizing code behind both `import allot` and `allot run --elastic`.
-
-It is a package of its own so that a process which uses both holds one copy.
-"""
+"""The code behind both the start-up hook and `import allot`, so that a process with both holds one copy."""

@@ -1,70 +1,67 @@
-"""Runs code just after a module has been imported. Loaded at start-up, so it imports next to nothing."""
+"""Runs code just before and after a module is imported, and leaves no frame of its own in a traceback."""
 
 import sys
+from _frozen_importlib import ModuleSpec
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from typing import Any
 
-_waiting: "dict[str, list[Callable[[], None]]]" = {}
-# Called with the module's file just before it runs. Only for modules that when_imported() waits for.
-before_import: "dict[str, Callable[[str], None]]" = {}
+# These map a module's name to the hook's functions, as "module.function". The key "" stands for any module.
+before: "dict[str, list[str]]" = {}
+after: "dict[str, list[str]]" = {}
+_searching: "set[str]" = set()
+
+
+def call(target: str, *arguments: object) -> "Any":
+    """Calls one of the hook's functions, whose module is loaded only now. A failure returns None."""
+    try:
+        module, _, name = f"_allot.{target}".rpartition(".")
+        __import__(module)
+        return getattr(sys.modules[module], name)(*arguments)
+    except Exception:
+        if b"ALLOT_DEBUG" in sys.modules["posix"].environ:
+            sys.__excepthook__(*sys.exc_info())
+
+
+class _Spec(ModuleSpec):
+    def __setattr__(self, name: str, value: object) -> None:
+        # The import system sets this flag around running a module. A mere search for one does not.
+        super().__setattr__(name, value)
+        if name == "_initializing":
+            if not value:
+                self.__class__ = ModuleSpec  # type: ignore[assignment]
+            for target in (before if value else after).get(self.name, ()):
+                call(target, self)
 
 
 class _Finder:
-    def __init__(self) -> None:
-        self._searching: set[str] = set()
-
-    def find_spec(
-        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
-    ) -> "ModuleSpec | None":
-        # Another tool's hook may ask every finder in turn, as this one does.
-        if name not in _waiting or name in self._searching:
+    @staticmethod
+    def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        for function in before.get("", ()):
+            call(function)
+        # Another tool's finder may ask every finder in turn, as this one does.
+        if (name not in before and name not in after) or name in _searching:
             return None
-        self._searching.add(name)
+        _searching.add(name)
         try:
-            specs = (f.find_spec(name, path, target) for f in sys.meta_path if hasattr(f, "find_spec"))
-            spec = next(filter(None, specs), None)
+            for finder in sys.meta_path:
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                    if type(spec) is ModuleSpec:
+                        spec.__class__ = _Spec
+                    return spec
+        except Exception:
+            pass  # The import system asks the same finder next, and raises this itself.
         finally:
-            self._searching.discard(name)
-        if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec)  # type: ignore[assignment]
-        return spec
+            _searching.discard(name)
+        return None
 
 
-class _Loader:
-    """Stands in for a module's loader until the module runs."""
-
-    def __init__(self, spec: "ModuleSpec") -> None:
-        self._spec = spec
-        self._loader = spec.loader
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: "ModuleType") -> None:
-        assert self._loader
-        module.__loader__ = self._spec.loader = self._loader
-        if prepare := before_import.pop(self._spec.name, None):
-            prepare(self._spec.origin or "")
-        self._loader.exec_module(module)
-        for callback in _waiting.pop(self._spec.name, ()):
-            callback()
-
-
-_finder = _Finder()
-
-
-def when_imported(name: str, callback: "Callable[[], None]") -> None:
-    """Calls `callback` once the module has been imported, which may be now.
-
-    A module that is being imported right now counts only if this was called for it before.
-    """
-    if name not in _waiting and sys.modules.get(name):
-        callback()
-        return
-    _waiting.setdefault(name, []).append(callback)
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
+def when_imported(name: str, target: str) -> None:
+    """Calls target(spec) after each attempt to import the module, and now if it has been imported."""
+    after.setdefault(name, []).append(target)
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec and type(spec) is not _Spec:
+        call(target, spec)

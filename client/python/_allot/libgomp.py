@@ -1,15 +1,14 @@
 """libgomp counts its CPUs once, as it loads, and all but stops spinning whenever it has more threads.
 
-A member is bound to its home by then, so every loan would run on passive waits. With small operations that is
-slower than no loan.
+A member may be bound to its home by then, so any larger count that it gets later would run on passive waits.
+With small operations that is slower than the smaller count.
 """
 
+import _thread
 import contextlib
 import ctypes
 import glob
 import os
-
-from _allot import startup
 
 # With these, libgomp would also place threads on the CPUs that it counts.
 _PLACEMENT_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
@@ -18,9 +17,9 @@ _PLACEMENT_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 def load_unthrottled(directory: str) -> None:
     """Loads a wheel's own libgomp on a throwaway thread that is not bound."""
     paths = glob.glob(os.path.join(glob.escape(directory), "libgomp*.so*"))
-    if not paths or "OMP_NUM_THREADS" not in os.environ or any(map(os.getenv, _PLACEMENT_VARIABLES)):
+    if not paths or any(map(os.getenv, _PLACEMENT_VARIABLES)):
         return
-    loading = startup.new_lock()
+    loading = _thread.allocate_lock()
 
     def load() -> None:
         try:
@@ -32,5 +31,5 @@ def load_unthrottled(directory: str) -> None:
             loading.release()
 
     loading.acquire()
-    startup.start_thread(load, ())
+    _thread.start_new_thread(load, ())
     loading.acquire()

@@ -1,63 +1,68 @@
-"""What every Python does under `allot run --elastic`: load nothing until NumPy or PyTorch comes."""
+"""What every Python of a job does as it starts. The rest is loaded only when a program needs it."""
 
-import _thread
 import os
 import sys
 
-from _allot.imports import before_import, when_imported
+from _allot import imports
+from _allot.imports import call
 
-# Taken before gevent or eventlet can swap in a greenlet, which would block the whole program.
-start_thread, new_lock = _thread.start_new_thread, _thread.allocate_lock
-
-# Holds the pid of the process that follows the grant. Its descendants are part of it.
-_FOLLOWER_VARIABLE = "ALLOT_ELASTIC_PID"
-# Holds the pid of a process that `allot run` knows to start several ranks. A join would make it one.
-_LAUNCHER_VARIABLE = "ALLOT_LAUNCHER_PID"
-
-# These import NumPy or PyTorch, but only start ranks.
-_LAUNCHERS = (
-    "accelerate",
-    "accelerate-launch",
-    "accelerate.commands.launch",
-    "deepspeed",
-    "deepspeed.launcher.launch",
-    "deepspeed.launcher.runner",
-    "fleetrun",
-    "paddle.distributed.launch",
-    "torch.distributed.launch",
-    "torch.distributed.run",
-    "torchrun",
+# `allot run` exports these for runtimes that ignore OMP_NUM_THREADS.
+FURTHER_COUNTS = (
+    "TF_NUM_INTRAOP_THREADS PJRT_NPROC ORT_INTRA_OP_NUM_THREADS RAYON_NUM_THREADS POLARS_MAX_THREADS "
+    "OPENCV_FOR_THREADS_NUM"
 )
+COUNT = b"OMP_NUM_THREADS"
+
+armed = False
+at_start: "dict[bytes, bytes]" = {}
+hidden: "dict[bytes, bytes]" = {}
+
+
+class _Variables(dict):  # type: ignore[type-arg]
+    """Takes the place of the dictionary inside os.environ. variables.py says why."""
+
+    def __missing__(self, name: bytes) -> object:
+        if (name == COUNT or name in hidden) and (value := call("variables.missed", name, sys._getframe(2))):
+            return value
+        raise KeyError(name)
+
+    def __setitem__(self, name: bytes, value: bytes) -> None:
+        changed = self.get(name) != value
+        super().__setitem__(name, value)
+        if name == COUNT or (changed and (b"VISIBLE" in name or b"LOCAL" in name or b"ALLOT_WORKER" in name)):
+            call("variables.written", name, changed, sys._getframe(2))
+
+    def __delitem__(self, name: bytes) -> None:
+        super().__delitem__(name)
+        if name == COUNT:
+            call("variables.written", name, True, None)
 
 
 def arm() -> None:
-    pid = os.getpid()
+    global armed, at_start
+    setting = os.environ.get
+    off = any(setting(name, "") not in ("", "0") for name in ("ALLOT_STATIC", "ALLOT_DISABLE"))
+    if armed or off or not setting("ALLOT_JOB") or sys.implementation.name != "cpython":
+        return
+    armed = True
+    os.environ.setdefault("ALLOT_PYTHON_PID", str(os.getpid()))
+    at_start = os.environb._data  # type: ignore[attr-defined]
+    shown = _Variables(at_start)
+    for name in (COUNT, *FURTHER_COUNTS.encode().split()):
+        if shown.get(name) == shown.get(b"ALLOT_EXPORTED_THREADS", 0):
+            if name == COUNT and b"ALLOT_DEFAULT_THREADS" in shown:
+                shown.update({name: shown[b"ALLOT_DEFAULT_THREADS"]})
+            elif name != COUNT or b"ALLOT_USER_THREADS" not in shown:
+                hidden[name] = shown.pop(name)
+    os.environ._data = os.environb._data = shown  # type: ignore[attr-defined]
 
-    def on_import() -> None:
-        if os.getpid() == pid and _is_rank():
-            os.environ[_FOLLOWER_VARIABLE] = str(pid)
-            from _allot import watcher
-
-            watcher.start()
-
-    def before_torch(file: str) -> None:
-        if os.getpid() == pid and _is_rank():
-            from _allot import libgomp
-
-            libgomp.load_unthrottled(os.path.join(os.path.dirname(file), "lib"))
-
-    if os.environ.get(_FOLLOWER_VARIABLE, str(pid)) == str(pid):
-        when_imported("numpy", on_import)
-        when_imported("torch", on_import)
-        before_import["torch"] = before_torch
-
-
-def _is_rank() -> bool:
-    with open("/proc/self/cmdline", "rb") as file:
-        words = os.fsdecode(file.read()).split("\0")[:-1]
-    # The script, module or code comes just before the program's own arguments.
-    program = words[-len(sys.argv)] if len(sys.argv) < len(words) else ""
-    is_launcher = os.path.basename(program).removeprefix("-m") in _LAUNCHERS
-    is_launcher |= os.environ.get(_LAUNCHER_VARIABLE) == str(os.getpid())
-    is_worker = any(word.startswith("from multiprocessing.") for word in words)
-    return not is_launcher and not is_worker
+    os.register_at_fork(
+        before=lambda: call("children.before_fork", sys._getframe().f_back),
+        after_in_child=lambda: call("children.in_forked_child"),
+    )
+    for module in ("multiprocessing", "multiprocess", "loky.backend", "joblib.externals.loky.backend"):
+        imports.when_imported(f"{module}.spawn", "children.watch_spawning")
+    imports.when_imported("subprocess", "wrappers.watch_subprocess")
+    for module in ("numpy", "torch", "paddle"):
+        imports.before[module] = ["process.before_runtime"]
+        imports.when_imported(module, "process.after_runtime")

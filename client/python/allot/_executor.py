@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from _allot.follower import follower
 from _allot.library import MAX_THREADS, Membership
+from _allot.native import follower
 
 _Result = TypeVar("_Result")
 _LOOK_AGAIN_SECONDS = 0.05
@@ -39,7 +39,7 @@ class Executor(concurrent.futures.Executor):
         self._reported = 0
         # Keeps threads for reuse. Each of its jobs is a runner, which takes tasks while the grant lets it.
         self._threads = concurrent.futures.ThreadPoolExecutor(
-            MAX_THREADS, "allot", follower.confine_new_thread
+            MAX_THREADS, "allot", follower.follower_confine_new_thread
         )
 
     def _in_task(self) -> bool:
@@ -82,7 +82,8 @@ class Executor(concurrent.futures.Executor):
         threads = max(self._runners, membership.budget())
         if threads != self._reported:
             self._reported = threads
-            follower.report_use(membership, self, threads)
+            borrowing = [executor._reported for executor in list(_executors) if executor._runners]
+            follower.follower_report_executors(max(threads, *borrowing, 1))
 
     def _run(self, membership: Membership) -> None:
         self._own_thread.runs_tasks = True

@@ -1,17 +1,18 @@
 from __future__ import annotations
 
 import operator
-import sys
-import threading
+import os
 import weakref
 
-from _allot.follower import follower
+from _allot import guards, startup
+from _allot.imports import call
 from _allot.library import MAX_THREADS, Membership
+from _allot.native import follower
 
 from allot._executor import Executor
 
 # A membership lasts until leave() or the end of the process, whether or not the program keeps its Member.
-_joined: set[Membership] = set()
+_members: set[Member] = set()
 
 
 class Member:
@@ -20,9 +21,8 @@ class Member:
     def __init__(self, membership: Membership) -> None:
         self._membership: Membership | None = membership
         self._executors: weakref.WeakSet[Executor] = weakref.WeakSet()
-        self._attached = False
-        self._synced = threading.local()
-        _joined.add(membership)
+        self._synced = False
+        _members.add(self)
 
     def __enter__(self) -> Member:
         return self
@@ -43,7 +43,8 @@ class Member:
     @property
     def fixed_reason(self) -> str | None:
         """Why sync() has stopped resizing, or None."""
-        return follower.reason
+        reason = follower.follower_fixed_reason()
+        return os.fsdecode(reason) if reason else None
 
     def sync(self) -> int:
         """Resizes PyTorch, MKL and OpenBLAS to the grant, and returns the count.
@@ -51,16 +52,11 @@ class Member:
         Call it between steps, on the thread that computes. From the first call on, the process is offered
         loans while it keeps its threads busy, and should call this at least once a second.
         """
-        membership = self._current()
-        threads = membership.threads()
-        state = (threads, len(sys.modules), follower.reason)  # a new module may have brought a runtime
-        if state != getattr(self._synced, "state", None) or threads != follower.applied:
-            if not self._attached:
-                self._attached = True
-                follower.attach(membership)
-            follower.step()
-            self._synced.state = (follower.applied, *state[1:])
-        return follower.applied
+        self._current()
+        first, self._synced = not self._synced, True
+        if first:
+            guards.watch_for_package()
+        return int(follower.follower_sync(first))
 
     def executor(self) -> Executor:
         """A new executor that runs as many tasks at once as the grant allows."""
@@ -74,9 +70,8 @@ class Member:
             executor.shutdown()
         membership, self._membership = self._membership, None
         if membership:
-            _joined.remove(membership)
-            if self._attached:
-                follower.detach(membership)
+            _members.remove(self)
+            follower.follower_exit(self._synced)
 
     def _current(self) -> Membership:
         if self._membership is None:
@@ -96,4 +91,17 @@ def join(*, name: str | None = None, threads: int | None = None) -> Member:
         raise TypeError(f"name must be a str, not {type(name).__name__}")
     if name is not None and "\0" in name:
         raise ValueError("name must not contain a NUL character")
-    return Member(Membership(name, threads or 0))
+    if startup.armed:
+        call("process.state_limits")
+    return Member(Membership(name, operator.index(threads or 0)))
+
+
+def _become_child() -> None:
+    """Without the hook, a forked child is part of its parent's member and runs one thread."""
+    follower.follower_in_forked_child()
+    if any(member._synced for member in _members):
+        follower.follower_work(1)
+
+
+if not startup.armed:
+    os.register_at_fork(before=follower.follower_before_fork, after_in_child=_become_child)

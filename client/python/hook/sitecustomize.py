@@ -1,4 +1,4 @@
-"""Run at start-up by every Python under `allot run --elastic`, so it must parse in any version."""
+"""Run at start-up by every Python of a job, so it must parse in any version."""
 
 import os
 import sys
@@ -9,10 +9,11 @@ sys.path[:] = [entry for entry in sys.path if entry != directory]
 if sys.version_info[:2] >= (3, 9):  # noqa: UP036
     sys.path.insert(0, os.path.join(os.path.dirname(directory), "python"))
     try:
-        from _allot import startup
+        __import__("_allot.startup").startup.arm()
+    except Exception:
+        pass  # A damaged installation must not stop the program.
     finally:
         del sys.path[0]
-    startup.arm()
 
 # Hand over to the sitecustomize that this one hides.
 this = sys.modules.pop("sitecustomize")

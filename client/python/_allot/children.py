@@ -1,0 +1,124 @@
+"""Tells the processes that this one starts whether they are workers, and how many threads they get."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from _allot import startup, variables
+from _allot.imports import call
+from _allot.wrappers import observe
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import FrameType
+    from typing import Any
+
+# A worker's count for the child that is being forked, 0 if it is no worker, or None if it is about to exec.
+_forked_threads: int | None = 0
+
+
+def _pool_size(frame: FrameType | None) -> int:
+    """How many workers the pool has that is starting a process, or 0 if no pool is."""
+    for _ in range(8):
+        if not frame or frame.f_code.co_name == "start":
+            break
+        frame = frame.f_back
+    starter = frame.f_back if frame and frame.f_code.co_name == "start" else None
+    if not starter:
+        return 0
+    names = starter.f_code.co_names
+    if starter.f_code.co_name == "_repopulate_pool_static":  # multiprocessing.Pool and its offshoots
+        return int(starter.f_locals["processes"])
+    if "_processes" in names:  # ProcessPoolExecutor and joblib's loky
+        return int(getattr(starter.f_locals.get("self"), "_max_workers", 0))
+    # A loader's workers run beside the training loop, and PyTorch means them to have one thread.
+    return sys.maxsize if "_index_queues" in names else 0
+
+
+def _budget() -> int:
+    process = sys.modules.get("_allot.process")
+    known = process and (process.follower.follower_budget() or process.worker_threads)
+    return known or variables.limits()[0] or variables.exported() or len(os.sched_getaffinity(0))
+
+
+def _worker_threads(frame: FrameType | None) -> int:
+    """The count of a child that multiprocessing or os.fork() starts, or 0 if it is no worker."""
+    workers, default = _pool_size(frame), variables.limits()[1]
+    if workers:
+        return max(1, min(_budget() // workers, default or sys.maxsize))
+    # A launcher's default holds for them as it would without allot, and so does a worker's own count.
+    process = sys.modules.get("_allot.process")
+    return int(default or (process.worker_threads if process and not process.joined else 0))
+
+
+def before_fork(frame: FrameType | None) -> None:
+    global _forked_threads
+    _forked_threads = None
+    native = sys.modules.get("_allot.native")
+    if frame and frame.f_globals.get("__name__") in ("subprocess", "_allot.wrappers"):
+        return
+    if native:
+        native.follower.follower_before_fork()
+        call("fork_warning.hide_own_threads")
+    _forked_threads = _worker_threads(frame)
+
+
+def in_forked_child() -> None:
+    if native := sys.modules.get("_allot.native"):
+        native.follower.follower_in_forked_child()
+    if "_allot.fork_warning" in sys.modules:
+        call("fork_warning.restore_filters")
+    if _forked_threads or (_forked_threads == 0 and "_allot.process" in sys.modules):
+        call("process.become_forked_child", _forked_threads)
+
+
+class _Message:
+    """Reaches a spawned child before it imports the program, and does no harm to one that has no hook."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return eval, (f"__import__('os').environ.update(ALLOT_WORKER='{self._threads}')",)
+
+
+def watch_spawning(spec: ModuleSpec) -> None:
+    observe(sys.modules[spec.name], "get_preparation_data", after="children.add_message")
+
+
+def add_message(frame: FrameType, preparation: dict[str, object], *_: object) -> None:
+    if threads := _worker_threads(frame):
+        preparation["allot"] = _Message(threads)
+
+
+def _completed(frame: FrameType, environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """A copy of os.environ lacks the counts that it hides. The program that gets it needs them."""
+    if b"ALLOT_JOB" not in environment:
+        return environment
+    count = environment.get(startup.COUNT)
+    if count and startup.COUNT not in variables.shown and variables.hands_down_default(frame):
+        environment[variables.DEFAULT.encode()] = count
+    if exported := environment.get(b"ALLOT_EXPORTED_THREADS"):
+        if not count:
+            exported = environment[b"ALLOT_EXPORTED_THREADS"] = b"%d" % _budget()
+        for name in startup.hidden:
+            environment.setdefault(name, exported)
+    return environment
+
+
+def executing(frame: FrameType, args: tuple[Any, ...]) -> None:
+    """Comes before subprocess's fork_exec(), whose sixth argument lists the variables."""
+    if assignments := args[5]:
+        environment = _completed(frame, dict(assignment.split(b"=", 1) for assignment in assignments))
+        assignments[:] = map(b"=".join, environment.items())
+
+
+def spawning(frame: FrameType, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Comes before Popen._posix_spawn(self, args, executable, env, ...)."""
+    if args[3] is None and sys.version_info >= (3, 13):  # Earlier versions pass os.environ for None.
+        return None
+    given = os.environ if args[3] is None else args[3]
+    environment = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
+    return (*args[:3], _completed(frame, environment), *args[4:])

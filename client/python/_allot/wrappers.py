@@ -1,0 +1,54 @@
+"""Lets the hook see calls of another library's function."""
+
+import sys
+
+from _allot.imports import call
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+SKIP = object()
+
+
+def observe(owner: object, name: str, before: str = "", after: str = "") -> bool:
+    """Wraps a function of a module or class, and returns whether there is one.
+
+    The wrapper calls before(frame, args), which may return other arguments, or SKIP. Once the function has
+    returned, it calls after(frame, result, args). `frame` is the caller's. `args` are the positional ones.
+    """
+    function = getattr(owner, name, None)
+    if not function:
+        return False
+
+    def observed(*args: "Any", **kwargs: "Any") -> "Any":
+        frame = sys._getframe().f_back
+        verdict = before and call(before, frame, args)
+        if verdict is SKIP:
+            return None
+        try:
+            result = function(*(verdict or args), **kwargs)
+        except BaseException as error:
+            # The traceback is to be the one that the program would get without the hook.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        if after:
+            call(after, frame, result, args)
+        return result
+
+    # pickle finds a function by these names, and inspect follows __wrapped__.
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(observed, attribute, getattr(function, attribute, name))
+    if isinstance(owner, type(sys)):
+        observed.__module__, observed.__qualname__ = owner.__name__, name
+    observed.__dict__.update(getattr(function, "__dict__", {}), __wrapped__=function)
+    setattr(owner, name, observed)
+    return True
+
+
+def watch_subprocess(_: object) -> None:
+    """It is here so that a program which only imports subprocess has nothing else to load."""
+    subprocess = sys.modules["subprocess"]
+    observe(subprocess.Popen, "_posix_spawn", "children.spawning")
+    if not observe(subprocess, "_fork_exec", "children.executing"):
+        observe(sys.modules["_posixsubprocess"], "fork_exec", "children.executing")

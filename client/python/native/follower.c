@@ -1,0 +1,451 @@
+/* What Python calls: _allot/native.py loads this library, and the hook and the `allot` package share it.
+ *
+ * It is in C so that a process pays for no compiling when it loads a runtime, and so that a resize runs no
+ * Python code. Callers hold the GIL. `lock` is for builds of Python that have none. */
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "client/python/native/record.h"
+#include "client/python/native/variables.h"
+#include "client/python/native/watcher.h"
+#include "common/rules/formula.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+#define LOCK_UNTIL_RETURN __attribute__((cleanup(unlock), unused)) int locked = pthread_mutex_lock(&lock)
+
+static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static bool elastic;
+static struct limits limits;
+static bool program_wrote_count; /* OMP_NUM_THREADS is the program's, and stays as it wrote it */
+static unsigned loading;         /* runtimes that are being imported */
+static unsigned worker_threads;  /* its count while it has not joined, or 0 if that is not allot's to say */
+
+static unsigned package_joins, package_syncers;
+static unsigned executor_threads; /* the most that an executor runs, or 0 if none has run a task */
+
+static allot_member *_Atomic awaited_member;
+static unsigned hold_changes_at_last_look;
+
+static void unlock(const int *unused)
+{
+    (void)unused;
+    pthread_mutex_unlock(&lock);
+}
+
+/* Counts */
+
+static struct aim current_aim(bool with_loan)
+{
+    if (record_member())
+        return record_aim(with_loan && !counts_are_held());
+    return (struct aim){at_least_one(worker_threads), at_least_one(worker_threads)};
+}
+
+static void discover(void)
+{
+    counts_discover(limits, variables_number("OMP_NUM_THREADS"));
+}
+
+/* A launcher's default that does not bind this process is lifted only while a runtime loads, since it still
+ * holds for the programs that the process starts. */
+static void export_count(const struct aim *aim)
+{
+    unsigned threads = counts_within(limits, aim->budget, UINT_MAX);
+    unsigned openmp = counts_within(limits, threads, loading ? aim->lifts : 0);
+    variables_export(threads, program_wrote_count && !loading ? limits.users : openmp);
+}
+
+static void hold_at_usual_budget(enum hold hold, const char *reason)
+{
+    counts_hold(hold, reason, record_member() ? record_usual_budget() : at_least_one(worker_threads), 0);
+}
+
+/* Catches what the guards in Python cannot see. */
+static void hold_if_unsafe(void)
+{
+    const struct runtime *torch = runtimes_torch(), *sharer = runtimes_binding_torch();
+    if (torch && !loading && torch_is_deterministic(torch))
+        hold_at_usual_budget(HOLD_DETERMINISTIC, "asks for deterministic algorithms");
+    if (sharer) {
+        char reason[NOTE_SIZE];
+        snprintf(reason, sizeof reason, "%s runs on PyTorch's OpenMP and may size buffers by its count",
+                 sharer->name);
+        hold_at_usual_budget(HOLD_SHARED_OPENMP, reason);
+    }
+}
+
+/* Programs set a count and put it back many times a second, so unless it is `final`, a report waits until the
+ * holds have stayed as they are from one look to the next. */
+static void report(const struct aim *aim, bool final)
+{
+    static bool has_told_user;
+    struct standing standing;
+    counts_describe(&standing);
+    bool was_fixed = record_is_fixed();
+    if (standing.fixed && !final && counts_hold_changes() != hold_changes_at_last_look)
+        return;
+    if (!standing.threads && package_syncers)
+        standing.threads = aim->threads;
+    if (!standing.fixed && executor_threads > aim->budget)
+        standing.threads = larger(standing.threads, executor_threads);
+    if (!standing.threads && executor_threads)
+        standing.threads = aim->budget;
+    record_report(&standing);
+    if (elastic && !was_fixed && record_is_fixed() && !has_told_user) {
+        has_told_user = true;
+        dprintf(STDERR_FILENO, "allot: process %d now stays at %u threads and borrows none: %s\n", getpid(),
+                standing.threads, standing.note);
+    }
+}
+
+static unsigned step(bool with_loan)
+{
+    discover();
+    if (!record_member())
+        return at_least_one(worker_threads);
+    hold_if_unsafe();
+    struct aim aim = current_aim(with_loan);
+    counts_apply(&aim);
+    export_count(&aim);
+    report(&aim, !watcher_is_running());
+    return aim.threads;
+}
+
+/* A program that calls sync() has chosen the points at which its counts change, unless it runs under
+ * --elastic. */
+static bool follows_unasked(void)
+{
+    return watcher_is_running() && (elastic || !package_syncers);
+}
+
+static int tell_facts(void)
+{
+    facts.borrows =
+        elastic || package_syncers || executor_threads || (package_joins && !watcher_is_running());
+    int error = record_tell();
+    if (watcher_is_running())
+        awaited_member = record_member();
+    return error;
+}
+
+/* The watcher */
+
+static void adopt_device(void)
+{
+    char device[ADDRESS_SIZE];
+    if (!driver_device(device) || strcmp(device, facts.device) == 0)
+        return;
+    strcpy(facts.device, device);
+    if (!record_member())
+        facts.users_count = limits.users;
+    if (tell_facts() == 0)
+        counts_move_holds(current_aim(false).budget);
+}
+
+static bool wait_for_grant(int milliseconds)
+{
+    static unsigned seen;
+    unsigned before = seen;
+    if (awaited_member)
+        seen = allot_wait(awaited_member, seen, milliseconds);
+    else
+        usleep(milliseconds * 1000);
+    return seen != before;
+}
+
+static void look(bool overdue, bool idle)
+{
+    LOCK_UNTIL_RETURN;
+    discover();
+    adopt_device();
+    if (record_member()) {
+        struct aim aim = current_aim(elastic);
+        if (overdue && follows_unasked())
+            counts_apply_for_main_thread(&aim, idle);
+        if (overdue || !follows_unasked())
+            report(&aim, false);
+    }
+    hold_changes_at_last_look = counts_hold_changes();
+}
+
+static void step_unasked(void)
+{
+    LOCK_UNTIL_RETURN;
+    driver_poll_current();
+    adopt_device();
+    if (follows_unasked())
+        step(elastic);
+}
+
+static const struct watch watch = {wait_for_grant, look, step_unasked};
+
+/* The hook */
+
+EXPORTED void follower_start(const char *exported_names, bool borrows)
+{
+    LOCK_UNTIL_RETURN;
+    variables_start(exported_names);
+    elastic = borrows;
+}
+
+/* Says what OMP_NUM_THREADS means for the runtimes that are loaded from now on. */
+EXPORTED void follower_limit(unsigned users, unsigned launchers, bool written_after_start)
+{
+    LOCK_UNTIL_RETURN;
+    counts_discover(limits, record_member() ? current_aim(false).budget : worker_threads);
+    limits = (struct limits){users, launchers};
+    program_wrote_count = written_after_start && users;
+}
+
+/* Joins, or says that the process has a new place or rank (-1: none). Returns its budget, or 0 for a guest.
+ */
+EXPORTED unsigned follower_join(enum place place, int rank)
+{
+    LOCK_UNTIL_RETURN;
+    if (!watcher_is_running() || !record_member())
+        facts.users_count = limits.users;
+    facts.place = place;
+    facts.rank = rank >= 0 ? rank : facts.rank;
+    watcher_start(&watch);
+    if (tell_facts() != 0)
+        return 0;
+    struct aim aim = current_aim(false);
+    counts_move_holds(aim.budget);
+    export_count(&aim);
+    return allot_is_guest(record_member()) ? 0 : aim.budget;
+}
+
+/* Makes the process a worker, which runs at most `threads` threads and does not join. */
+EXPORTED void follower_work(unsigned threads)
+{
+    LOCK_UNTIL_RETURN;
+    discover();
+    worker_threads = threads;
+    counts_narrow(threads);
+    variables_export(threads, threads);
+    variables_lower_others(threads);
+}
+
+/* Starts to watch a worker that has initialised a driver, so that it joins once it has a device. */
+EXPORTED void follower_watch_for_device(void)
+{
+    LOCK_UNTIL_RETURN;
+    discover();
+    if (!watcher_is_running() && driver_is_in_use())
+        watcher_start(&watch);
+}
+
+/* Brackets the import of a runtime. */
+EXPORTED void follower_load(bool begins)
+{
+    LOCK_UNTIL_RETURN;
+    discover();
+    loading += begins ? 1 : loading ? -1 : 0;
+    if (!record_member())
+        return;
+    struct aim aim = current_aim(false);
+    export_count(&aim);
+    if (!begins && follows_unasked())
+        step(elastic);
+}
+
+EXPORTED void follower_step(void)
+{
+    step_unasked();
+}
+
+/* The count that a runtime or a pool of this process may use, without loans. 0 if it is not known. */
+EXPORTED unsigned follower_budget(void)
+{
+    LOCK_UNTIL_RETURN;
+    return record_member() ? counts_within(limits, current_aim(false).budget, UINT_MAX) : worker_threads;
+}
+
+EXPORTED bool follower_has_joined(void)
+{
+    LOCK_UNTIL_RETURN;
+    return record_member();
+}
+
+/* Call it without the GIL, before the interpreter ends. */
+EXPORTED void follower_stop(void)
+{
+    bool was_running = watcher_is_running();
+    watcher_stop();
+    LOCK_UNTIL_RETURN;
+    if (was_running && record_member()) {
+        struct aim aim = current_aim(elastic);
+        report(&aim, true);
+    }
+}
+
+/* The guards */
+
+EXPORTED void follower_allow_torch(void)
+{
+    LOCK_UNTIL_RETURN;
+    counts_allow_torch();
+}
+
+EXPORTED void follower_name_other_runtime(const char *name)
+{
+    LOCK_UNTIL_RETURN;
+    runtimes_add_other(name);
+    discover();
+}
+
+/* Gives back any loan, and keeps the counts that `hold` concerns from changing. */
+EXPORTED void follower_hold(enum hold hold, const char *reason, unsigned own_torch_count)
+{
+    LOCK_UNTIL_RETURN;
+    if (hold == HOLD_TORCH_COUNT || hold == HOLD_LIMITS) {
+        counts_hold(hold, reason, current_aim(false).budget, own_torch_count);
+    } else {
+        /* The count is for good, so it has to be the one that goes with the device. */
+        if (watcher_is_running()) {
+            discover();
+            driver_poll();
+            driver_poll_current();
+            adopt_device();
+        }
+        hold_at_usual_budget(hold, reason);
+    }
+    if (watcher_is_running() || package_syncers)
+        step(false);
+}
+
+EXPORTED void follower_release(enum hold hold)
+{
+    LOCK_UNTIL_RETURN;
+    counts_release(hold);
+}
+
+EXPORTED void follower_limit_torch(unsigned launchers)
+{
+    LOCK_UNTIL_RETURN;
+    counts_limit_torch(launchers);
+    step_unasked();
+}
+
+/* PyTorch's setter gives the process a pool for its mobile kernels, and starts that again in a forked child.
+ */
+EXPORTED bool follower_torch_setter_would_add_threads(void)
+{
+    LOCK_UNTIL_RETURN;
+    return !record_member() && worker_threads == 1 && counts_resized_torch();
+}
+
+EXPORTED void follower_use_one_thread(bool on)
+{
+    LOCK_UNTIL_RETURN;
+    if (on)
+        discover();
+    counts_use_one_thread(on);
+}
+
+/* Forks */
+
+EXPORTED void follower_before_fork(void)
+{
+    LOCK_UNTIL_RETURN;
+    discover();
+    counts_before_fork();
+    driver_before_fork();
+}
+
+/* The child has not joined, and keeps its parent's counts until it is told what it is. */
+EXPORTED void follower_in_forked_child(void)
+{
+    lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+    watcher_in_forked_child();
+    driver_in_forked_child();
+    counts_in_forked_child();
+    record_in_forked_child();
+    counts_narrow(UINT_MAX);
+    awaited_member = NULL;
+    package_joins = package_syncers = executor_threads = worker_threads = 0;
+}
+
+/* The `allot` package */
+
+/* Returns 0 or a negative errno. Only the first of several joins has a say in the name and the count. */
+EXPORTED int follower_enter(const char *name, unsigned pin)
+{
+    LOCK_UNTIL_RETURN;
+    if (package_joins++)
+        return 0;
+    facts.declared = true;
+    facts.pin = pin;
+    snprintf(facts.name, sizeof facts.name, "%s", name ? name : "");
+    if (!record_member())
+        facts.users_count = limits.users;
+    int error = tell_facts();
+    package_joins -= error != 0;
+    if (!error && follows_unasked())
+        step(elastic);
+    return error;
+}
+
+/* Undoes one follower_enter(). Under the hook, the process goes back to being the hook's member. */
+EXPORTED void follower_exit(bool has_synced)
+{
+    LOCK_UNTIL_RETURN;
+    if (has_synced && package_syncers == 1)
+        step(false);
+    package_syncers -= has_synced && package_syncers;
+    if (!package_joins || --package_joins)
+        return;
+    facts.declared = false;
+    facts.pin = executor_threads = 0;
+    *facts.name = '\0';
+    if (watcher_is_running())
+        tell_facts();
+    else
+        record_leave();
+}
+
+/* Applies the grant for the calling thread, and returns the count. */
+EXPORTED unsigned follower_sync(bool first)
+{
+    LOCK_UNTIL_RETURN;
+    if (first && package_joins && !package_syncers++ && !facts.borrows)
+        tell_facts();
+    unsigned threads = step(true);
+    struct standing standing;
+    counts_describe(&standing);
+    return standing.fixed ? standing.threads : threads;
+}
+
+/* Why the count has stopped following the grant, or NULL. It is valid until the thread's next call. */
+EXPORTED const char *follower_fixed_reason(void)
+{
+    static _Thread_local struct standing standing;
+    LOCK_UNTIL_RETURN;
+    counts_describe(&standing);
+    return standing.fixed ? standing.note : NULL;
+}
+
+EXPORTED void follower_report_executors(unsigned threads)
+{
+    LOCK_UNTIL_RETURN;
+    if (!package_joins)
+        return;
+    executor_threads = threads;
+    if (!facts.borrows)
+        tell_facts();
+    struct aim aim = current_aim(true);
+    report(&aim, false);
+}
+
+/* Gives the calling thread, which has run no operation yet, a count of 1. Other threads keep theirs. */
+EXPORTED void follower_confine_new_thread(void)
+{
+    LOCK_UNTIL_RETURN;
+    discover();
+    FOREACH_RUNTIME(runtime)
+        if (runtime_is_per_thread(runtime))
+            runtime_narrow(runtime, 1);
+}

@@ -1,0 +1,68 @@
+/* The threading runtimes in this process: which are safe to resize, and how.
+ *
+ * Wheels rename their private copies and conda links one name to another, so symbols identify a runtime. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "client/python/native/libraries.h"
+
+enum runtime_kind {
+    RUNTIME_TORCH,    /* its OpenMP, MKL and oneDNN */
+    RUNTIME_MKL,      /* under NumPy or SciPy */
+    RUNTIME_OPENBLAS, /* the pthreads build */
+    RUNTIME_OTHER,    /* it cannot be resized, and keeps the count that it was loaded with */
+};
+
+/* What OMP_NUM_THREADS said when a runtime was loaded. Each is 0 if there was none. */
+struct limits {
+    unsigned users;     /* the user's own count */
+    unsigned launchers; /* a default that a launcher or framework had set */
+};
+
+struct runtime {
+    enum runtime_kind kind;
+    char name[48];
+    struct limits limits;
+    const char *own_variable; /* such as MKL_NUM_THREADS, if the user has given it a count with that */
+    unsigned count;           /* when it was last looked at */
+    unsigned largest;         /* the most threads that it has been seen to have */
+
+    void *handle, *openmp;
+    bool sizes_by_count; /* it opens OpenMP regions and asks for the count, so it may size buffers by it */
+    int (*get)(void);
+    void (*set)(int threads);
+};
+
+enum { MOST_RUNTIMES = 24 };
+extern struct runtime runtimes[MOST_RUNTIMES];
+extern unsigned runtime_count;
+
+#define FOREACH_RUNTIME(each) for (struct runtime *each = runtimes; each < runtimes + runtime_count; each++)
+
+/* Adds the library's runtime, if it has one, and returns whether its handle must stay open. */
+bool runtimes_identify(const struct library *library);
+void runtimes_add_other(const char *name);
+struct runtime *runtimes_torch(void);
+
+/* A library that runs on PyTorch's OpenMP and must not see its count change, or NULL. */
+const struct runtime *runtimes_binding_torch(void);
+
+/* Whether the calling thread is inside a parallel region, from which native code has called Python. */
+bool runtimes_in_operation(void);
+
+/* Whether each thread has a count of its own, which only that thread can change. */
+bool runtime_is_per_thread(const struct runtime *runtime);
+void runtime_resize(struct runtime *runtime, unsigned threads);
+
+/* Changes the calling thread's count and nothing else: it starts no thread and leaves PyTorch's default and
+ * caches alone. The count must not exceed one that the runtime has had. */
+void runtime_narrow(struct runtime *runtime, unsigned threads);
+
+/* Sets the count that threads started later will keep for PyTorch. */
+void torch_set_default(const struct runtime *torch, unsigned threads);
+bool torch_is_deterministic(const struct runtime *torch);
+
+/* libgomp's threads do not survive a fork, and a child's first team would wait for them for ever. This ends
+ * the calling thread's, which libgomp starts again when it needs them. False if it cannot. */
+bool runtimes_prepare_fork(void);
