@@ -15,7 +15,7 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
 
 @pytest.fixture(autouse=True)
 def fails_instead_of_hanging():
-    """Tests read their programs' output without a limit. Slow suites are exempt, since CI runs none of them."""
+    """Tests read their programs' output without a limit. Slow suites run outside CI, and are exempt."""
     signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the test hangs"))
     signal.alarm(180 if os.environ.get("CI") else 0)
     yield
