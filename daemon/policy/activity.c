@@ -43,6 +43,8 @@ static void account(struct activity *activity, uint64_t now)
     activity->loan_seconds += (double)(activity->loan * elapsed) / SECOND;
     activity->pool_time +=
         smaller(pool_demand(activity), larger(activity->threads, applied(activity))) * elapsed;
+    activity->borrowed |= activity->loan > 0;
+    activity->applied_time += applied_by_hand(activity) * elapsed;
     if (pool_demand(activity))
         activity->active_at = now;
 }
@@ -102,7 +104,10 @@ void activity_sample(struct activity *activity, const struct grant *grant, const
     /* Waiting time is as old as the last survey, so it counts only as far as the member still runs. */
     float waiting = measured->waiting < 8 * used ? measured->waiting : 8 * used;
 
-    struct sample sample = {now, used + waiting, grant ? grant->home.count : 0, applied_by_hand(activity)};
+    struct sample sample = {now, used + waiting, grant ? grant->home.count : 0};
+    /* The load is an average over the sample, so the count that it is compared with has to be one too. */
+    if (applied_by_hand(activity))
+        sample.applied = at_least_one((activity->applied_time + elapsed * 3 / 4) / elapsed);
     sample.loan = grant ? excess(sample.applied, grant->budget) : 0;
     if (activity->threads && sample.load >= 0.85F * (float)activity->threads)
         activity->saturated_seconds += (double)elapsed / SECOND;
@@ -112,14 +117,15 @@ void activity_sample(struct activity *activity, const struct grant *grant, const
     }
     demand_observe(&activity->demand, &sample);
     /* A loan comes with cores of its own. */
-    if (grant && !activity->loan)
+    if (grant && !activity->borrowed && !sample.loan)
         spread_observe(&activity->spread, now, used, waiting, grant->cores.count);
     else
         activity->spread = (struct spread){0};
     if (used + waiting >= RESTING_LOAD || pool_demand(activity))
         activity->exerted_at = now;
     activity->resting = now - activity->exerted_at > REST_TIME;
-    activity->pool_time = 0;
+    activity->pool_time = activity->applied_time = 0;
+    activity->borrowed = false;
     activity->pool_lately = activity->active_at && now - activity->active_at < POOL_LINGER;
 
     /* A pool whose work blocks has no use for its demand, and one that falls silent cannot take it back. */

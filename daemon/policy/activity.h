@@ -15,10 +15,12 @@ struct activity {
 
     uint64_t accounted_at;
     uint64_t pool_time;            /* thread time that its pool's reports explain, since the last sample */
+    uint64_t applied_time;         /* its count, summed over the same time, if it resizes by hand */
     uint64_t active_at, worked_at; /* when its pool last had work, and when it last used a CPU */
     uint64_t reported_at;
     uint64_t exerted_at;   /* when it last did more than an idle program does to stay alive */
     uint64_t unshed_since; /* 0 while it runs no more than its grant */
+    bool borrowed;         /* it has had a loan since the last sample */
     bool resting;          /* it has not exerted itself for seconds */
     bool pool_lately;      /* its pool has had work a moment ago */
     bool stalled;          /* its demand is not believed, since it has stopped working or reporting */

@@ -1,13 +1,13 @@
 #include "daemon/policy/demand.h"
 
 #include <limits.h>
-#include <stdbool.h>
 
 #include "common/rules/formula.h"
 #include "common/sys/cpuset.h"
 
-#define SHORTEST_HOLD (100 * MILLISECOND)
-#define LONGEST_HOLD (3200 * MILLISECOND)
+#define SHORTEST_HOLD (80 * MILLISECOND)
+#define LONGEST_HOLD (2560 * MILLISECOND)
+#define DIP (200 * MILLISECOND)
 #define FIRST_BACKOFF (250 * MILLISECOND)
 #define LONGEST_BACKOFF (16 * SECOND)
 /* A release that is undone this soon gained the borrower less than it cost the owner. */
@@ -19,7 +19,7 @@
  * cores. */
 #define SPREAD_FLAP (2 * SECOND)
 
-static const float NOISE = 0.25F, SATURATED = 0.75F, SLACK = 0.7F;
+static const float NOISE = 0.25F, SATURATED = 0.75F, SLACK = 0.7F, RISE = 0.5F;
 
 static unsigned threads_for(float load)
 {
@@ -33,8 +33,11 @@ static uint64_t doubled(uint64_t time, uint64_t most)
 
 void demand_start(struct demand *demand, uint64_t now)
 {
-    *demand = (struct demand){
-        .need = UINT_MAX, .quiet_since = now, .hold = SHORTEST_HOLD, .backoff = FIRST_BACKOFF};
+    *demand = (struct demand){.need = UINT_MAX,
+                              .quiet_since = now,
+                              .hold = SHORTEST_HOLD,
+                              .backoff = FIRST_BACKOFF,
+                              .loan_hold = SAMPLE_PERIOD};
 }
 
 /* Need rises at once and falls only after a quiet spell. It rises to the whole home, because an owner that
@@ -50,7 +53,9 @@ static void observe_need(struct demand *demand, const struct sample *sample)
         demand->hold = flapped ? doubled(demand->hold, LONGEST_HOLD) : SHORTEST_HOLD;
         demand->need = larger(own, sample->home);
     }
-    demand->quiet_peak = larger(demand->quiet_peak, own);
+    /* The first quiet sample still covers the end of the work. */
+    if (own >= demand->need || sample->now - demand->quiet_since > SAMPLE_PERIOD * 3 / 2)
+        demand->quiet_peak = larger(demand->quiet_peak, own);
     demand->busy = larger(demand->busy, own);
     if (own < demand->need && sample->now - demand->quiet_since < demand->hold)
         return;
@@ -63,29 +68,63 @@ static void observe_need(struct demand *demand, const struct sample *sample)
     demand->quiet_peak = 0;
 }
 
+static void ask_for_more(struct demand *demand, const struct sample *sample, unsigned threads)
+{
+    /* One that wants a loan back just after it gave it up has serial phases, and keeps it through longer
+     * ones. */
+    if (demand->shed_at && !demand->probe_after) {
+        bool flapped = sample->now - demand->shed_at < FLAP;
+        demand->loan_hold = flapped ? doubled(2 * demand->loan_hold, LONGEST_HOLD) : SAMPLE_PERIOD;
+    }
+    demand->shed_at = 0;
+    demand->slack_since = sample->now;
+    demand->wanted = larger(demand->wanted, threads);
+}
+
+static void ask_for_what_is_used(struct demand *demand, const struct sample *sample)
+{
+    bool borrowed = sample->loan && demand->wanted > sample->applied - sample->loan;
+    demand->wanted = threads_for(sample->load);
+    demand->slack_since = sample->now;
+    demand->filled = 0;
+    if (borrowed)
+        demand->shed_at = sample->now;
+    if (sample->loan && demand->wanted) {
+        demand->plateau = demand->wanted;
+        demand->probe_after = sample->now + demand->backoff;
+        demand->backoff = doubled(demand->backoff, LONGEST_BACKOFF);
+    }
+}
+
 /* Nothing shows whether a program could use more threads but trying. One that leaves them idle, such as a
  * rank spinning on its GPU, is offered them ever more rarely. */
 static void observe_want(struct demand *demand, const struct sample *sample)
 {
     float applied = (float)sample->applied;
-    if (sample->load >= SLACK * applied)
+    unsigned own = sample->applied - sample->loan;
+    /* Work that begins late in a sample cannot fill it, so a rise from little counts as well, if the
+     * last work filled its budget. */
+    bool begins = demand->filled_budget && demand->wanted <= own && sample->now - demand->shed_at >= FLAP &&
+                  demand->last_load < (float)own / 2 && sample->load > demand->last_load + RISE;
+    demand->last_load = sample->load;
+    demand->filled_budget = sample->load >= SATURATED * (float)own || (demand->filled_budget && !begins);
+    if (sample->load >= SLACK * applied) {
         demand->slack_since = sample->now;
+        demand->filled = sample->applied;
+    }
+    /* A dip in the use of a loan that it has filled is more likely a serial phase than the end of its work.
+     */
+    bool dips = demand->filled >= sample->applied && sample->load > (float)own;
+    uint64_t hold = dips && demand->loan_hold < DIP ? DIP : demand->loan_hold;
     /* What a failed try showed holds only for that phase of the program. */
     if (sample->load < IDLE_LOAD || threads_for(sample->load) >= 2 * demand->plateau) {
         demand->backoff = FIRST_BACKOFF;
         demand->probe_after = 0;
     }
-    if (sample->load >= SATURATED * applied && sample->now >= demand->probe_after) {
-        demand->wanted = larger(demand->wanted, sample->applied * 2);
-    } else if (sample->now - demand->slack_since >= 2 * SHORTEST_HOLD) {
-        demand->wanted = threads_for(sample->load);
-        demand->slack_since = sample->now;
-        if (sample->loan && demand->wanted) {
-            demand->plateau = demand->wanted;
-            demand->probe_after = sample->now + demand->backoff;
-            demand->backoff = doubled(demand->backoff, LONGEST_BACKOFF);
-        }
-    }
+    if ((begins || sample->load >= SATURATED * applied) && sample->now >= demand->probe_after)
+        ask_for_more(demand, sample, demand->wanted <= own ? 4 * own : 2 * sample->applied);
+    else if (sample->now - demand->slack_since + SAMPLE_PERIOD / 2 >= hold)
+        ask_for_what_is_used(demand, sample);
 }
 
 void demand_observe(struct demand *demand, const struct sample *sample)

@@ -2,6 +2,7 @@
  * supplies the time. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "common/sys/clock.h"
@@ -28,6 +29,10 @@ struct demand {
     uint64_t quiet_since, released_at, hold;
     unsigned quiet_peak;
     uint64_t slack_since, probe_after, backoff;
+    uint64_t shed_at, loan_hold; /* when it last gave up a loan, and how long it may leave one idle */
+    float last_load;
+    bool filled_budget;
+    unsigned filled;  /* the count that it last kept busy */
     unsigned plateau; /* the threads that it used when it last left a loan idle */
 };
 

@@ -15,6 +15,12 @@ enum { NOBODY = -1 };
 /* The order in which members keep their cores. */
 enum precedence { SCHEDULED, UNCONFINED, CONFINED, RESTING, PRECEDENCES };
 
+/* What a member could take from others. Each is a core, or NOBODY. */
+struct candidates {
+    int same_user, other_user; /* a core of the member that has the most */
+    int scheduled; /* the same among the cores that it should keep off; an unowned one comes first */
+};
+
 struct owners {
     struct policy *policy;
     int of_core[MAX_CPUS];   /* a claim, or NOBODY */
@@ -22,7 +28,10 @@ struct owners {
     struct cpuset scheduled; /* the CPUs of all scopes, which other members keep off */
     unsigned *has_lost;      /* by claim: whether it has given up a core and got none in its place */
     unsigned unowned;        /* cores */
-    unsigned housed;         /* members that own a core */
+    const struct claim
+        *last_searcher; /* the last one without a core to look for one, until a core changes hands */
+    struct candidates last_found;
+    unsigned housed; /* members that own a core */
 };
 
 static enum precedence precedence_of(const struct policy *policy, unsigned index)
@@ -59,6 +68,7 @@ static void give(struct owners *owners, unsigned index, unsigned core)
 {
     struct policy *policy = owners->policy;
     int last_owner = owners->of_core[core];
+    owners->last_searcher = NULL;
     if (last_owner == NOBODY) {
         owners->unowned--;
     } else {
@@ -116,12 +126,6 @@ static int nearest_unowned(const struct owners *owners, unsigned index)
             nearest = (int)core;
     return nearest;
 }
-
-/* What a member could take from others. Each is a core, or NOBODY. */
-struct candidates {
-    int same_user, other_user; /* a core of the member that has the most */
-    int scheduled; /* the same among the cores that it should keep off; an unowned one comes first */
-};
 
 /* How many cores the owner of this one has, as a measure of how well it can be spared. */
 static unsigned owners_count(const struct owners *owners, int core)
@@ -189,14 +193,21 @@ static bool grow(struct owners *owners, unsigned index)
     bool short_of_cores = is_short(policy, index);
     if (!short_of_cores && grant->cores.count >= grant->home.count)
         return false;
-    int unowned = nearest_unowned(owners, index);
+    /* In a crowd, one member after another would search all cores with the same result. */
+    const struct claim *claim = &policy->claims[index],
+                       *last = grant->cores.count ? NULL : owners->last_searcher;
+    bool repeats = last && last->uid == claim->uid && last->allowed_key == claim->allowed_key &&
+                   last->scope == claim->scope;
+    int unowned = repeats ? NOBODY : nearest_unowned(owners, index);
     if (unowned != NOBODY) {
         give(owners, index, unowned);
         return true;
     }
     if (!short_of_cores || owners->housed == policy->node->core_count)
         return false;
-    struct candidates found = find_candidates(owners, index);
+    struct candidates found = owners->last_found =
+        repeats ? owners->last_found : find_candidates(owners, index);
+    owners->last_searcher = grant->cores.count ? NULL : claim;
     if (take_from_owner(owners, index, found.same_user))
         return true;
     int liked = grant->home.count ? grant->home.cores[0] : NOBODY;
@@ -256,6 +267,7 @@ void separate_homes(struct policy *policy, const struct scope *scopes)
     owners.scheduled = (struct cpuset){0};
     owners.unowned = node->core_count;
     owners.housed = 0;
+    owners.last_searcher = NULL;
     memset(owners.shared, 0, node->core_count);
     owners.has_lost = memset(policy->scratch[1], 0, policy->count * sizeof *owners.has_lost);
     for (unsigned core = 0; core < node->core_count; core++)

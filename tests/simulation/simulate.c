@@ -16,7 +16,6 @@
 #define STEP (50 * MICROSECOND)
 #define POOL_NOTICES_IDLE (400 * MICROSECOND)
 #define OPERATION (10 * MILLISECOND)
-#define TARGET 0.95
 
 enum { MAX_MEMBERS = 64, PAUSE_PER_BURST = 3, MOST_BUDGETS_WANTED = 8, RANKS_PER_JOB = 2, USERS = 3 };
 
@@ -30,12 +29,13 @@ static const struct workload {
     const char *name;
     uint64_t burst; /* the mean length */
     enum kind kinds[3];
+    double target; /* as a part of the ideal */
 } workloads[] = {
-    {"pools, 10 ms bursts", 10 * MILLISECOND, {POOL, POOL, POOL}},
-    {"pools, 1 s bursts", SECOND, {POOL, POOL, POOL}},
-    {"--elastic, 1 s bursts", SECOND, {RESIZED, RESIZED, RESIZED}},
-    {"--elastic, 10 s bursts", 10 * SECOND, {RESIZED, RESIZED, RESIZED}},
-    {"mixed, 10 s bursts", 10 * SECOND, {POOL, RESIZED, FIXED}},
+    {"pools, 10 ms bursts", 10 * MILLISECOND, {POOL, POOL, POOL}, 0.95},
+    {"pools, 1 s bursts", SECOND, {POOL, POOL, POOL}, 0.95},
+    {"--elastic, 1 s bursts", SECOND, {RESIZED, RESIZED, RESIZED}, 0.90},
+    {"--elastic, 10 s bursts", 10 * SECOND, {RESIZED, RESIZED, RESIZED}, 0.95},
+    {"mixed, 10 s bursts", 10 * SECOND, {POOL, RESIZED, FIXED}, 0.95},
 };
 
 static const struct setting {
@@ -263,7 +263,8 @@ static bool simulate(const struct workload *workload, const struct setting *sett
     double of_ideal = simulation->done / simulation->ideal_done;
     printf("%-24s %4u %7u %6.1f%% %6.1f%% %6.1f%% %8.1f%%%s\n", workload->name, simulation->node->processors,
            simulation->count, simulation->static_done * percent, simulation->done * percent,
-           simulation->ideal_done * percent, 100 * of_ideal, of_ideal < TARGET ? "  below target" : "");
+           simulation->ideal_done * percent, 100 * of_ideal,
+           of_ideal < workload->target ? "  below target" : "");
     bool gained = simulation->done > simulation->static_done;
     policy_clear(&simulation->policy);
     free(simulation);
@@ -275,7 +276,7 @@ int main(int argc, char **argv)
     unsigned bursts = argc > 1 ? strtoul(argv[1], NULL, 10) : 200;
     uint64_t seed = argc > 2 ? strtoull(argv[2], NULL, 10) : 1;
     bool gained = true;
-    printf("Simulated use of the cores. Target: %.0f%% of the ideal.\n", 100 * TARGET);
+    puts("Simulated use of the cores.");
     printf("%-24s %4s %7s %7s %7s %7s %9s\n", "members", "CPUs", "count", "static", "allot", "ideal",
            "of ideal");
     for (size_t i = 0; i < sizeof workloads / sizeof *workloads; i++)

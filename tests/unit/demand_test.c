@@ -82,6 +82,54 @@ static void but_at_once_when_its_work_grows(void **state)
     }
 }
 
+static void a_loan_ends_one_sample_after_the_work(void **state)
+{
+    (void)state;
+    run(CORES, SECOND);
+    run(1, SAMPLE_PERIOD);
+    assert_int_equal(applied(), BUDGET);
+}
+
+static void but_outlasts_a_programs_serial_phases(void **state)
+{
+    for (unsigned serial = 1; serial < CORES; serial *= 3) {
+        start(state);
+        for (int step = 0; step < 20; step++) {
+            run(CORES, 120 * MILLISECOND);
+            run(serial, 120 * MILLISECOND);
+            assert_true(step < 5 || applied() == CORES);
+        }
+    }
+}
+
+/* Returns the cores that a member with a home of BUDGET wants after that time. */
+static unsigned spread_after(struct spread *spread, float used, float waiting, uint64_t time)
+{
+    for (uint64_t end = now + time; now < end;)
+        spread_observe(spread, now += SAMPLE_PERIOD, used, waiting, BUDGET);
+    return spread->cores;
+}
+
+static void a_member_spreads_at_once_when_it_waits_and_draws_back_to_what_it_uses(void **state)
+{
+    (void)state;
+    struct spread spread = {0};
+    assert_int_equal(spread_after(&spread, 6.5F, 0.2F, 10 * SECOND), 0);
+    assert_int_equal(spread_after(&spread, 6, 14, SAMPLE_PERIOD), 20);
+    assert_int_equal(spread_after(&spread, 9, 0, SECOND), 9);
+    assert_int_equal(spread_after(&spread, 5, 0, SECOND), 0);
+}
+
+static void one_that_waits_whenever_it_is_at_home_tries_that_ever_more_rarely(void **state)
+{
+    (void)state;
+    struct spread spread = {0};
+    unsigned samples_at_home = 0;
+    for (uint64_t end = now + 120 * SECOND; now < end;)
+        samples_at_home += !spread_after(&spread, 1, spread.cores ? 0 : 1, SAMPLE_PERIOD);
+    assert_in_range(samples_at_home, 5, 15);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -90,6 +138,10 @@ int main(void)
         cmocka_unit_test_setup(one_pause_of_a_second_ends_the_wariness, start),
         cmocka_unit_test_setup(a_member_that_cannot_use_more_is_offered_it_ever_more_rarely, start),
         cmocka_unit_test_setup(but_at_once_when_its_work_grows, start),
+        cmocka_unit_test_setup(a_loan_ends_one_sample_after_the_work, start),
+        cmocka_unit_test_setup(but_outlasts_a_programs_serial_phases, start),
+        cmocka_unit_test_setup(a_member_spreads_at_once_when_it_waits_and_draws_back_to_what_it_uses, start),
+        cmocka_unit_test_setup(one_that_waits_whenever_it_is_at_home_tries_that_ever_more_rarely, start),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
