@@ -11,7 +11,7 @@ interfaces = custom_target('interfaces', output: 'interfaces.h', capture: true,
 daemon_dependencies = [policy, dependency('libuv', version: '>=1.40'), dependency('libsystemd', version: '>=247'),
   dependency('hwloc', version: '>=2.4'), dependency('inih'), cc.find_library('m')]
 daemon_library = static_library('daemon', interfaces, 'config.c', 'log.c',
-  'node/cpu_load.c', 'node/discovery.c', 'node/machine.c', 'node/meter.c', 'node/topology.c',
+  'node/breakdown.c', 'node/cpu_load.c', 'node/discovery.c', 'node/machine.c', 'node/meter.c', 'node/topology.c',
   'ledger/admission.c', 'ledger/caps.c', 'ledger/ledger.c', 'ledger/members.c', 'ledger/restore.c',
   'ledger/scopes.c', 'ledger/store.c', 'ledger/users.c',
   'loop/monitor.c', 'loop/publish.c', 'loop/sampler.c',

@@ -1,1 +1,1 @@
-proto_sources = files('address.c', 'page.c', 'request.c', 'varlink.c')
+proto_sources = files('address.c', 'page.c', 'request.c', 'varlink.c', 'work.c')

@@ -56,17 +56,27 @@ enum report_kind {
     REPORT_APPLIED,    /* a runtime resized by hand: `applied`; its demand is measured */
     REPORT_FIXED,      /* `applied` threads for good, because of `reason` */
     REPORT_LEAVE,
+    REPORT_LOADING, /* `loading` */
 };
 
 /* A pool repeats a standing demand this often, so that one which is stopped or has called exec loses it. */
 #define DEMAND_RENEWAL (400 * MILLISECOND)
+
+/* What allot_loading() says. */
+struct loading {
+    uint32_t waited_ms; /* a total, so that a lost report loses nothing */
+    uint32_t workers, tuned;
+};
 
 /* Smaller than PIPE_BUF, so it is written whole or not at all. */
 struct report {
     uint16_t kind;
     uint16_t demand;
     uint32_t applied;
-    char reason[REASON_SIZE];
+    union {
+        char reason[REASON_SIZE];
+        struct loading loading;
+    };
 };
 
 static inline uint64_t page_word(const struct grant_page *page)

@@ -1,4 +1,4 @@
-cli_library = static_library('cli', 'shared/cli.c', 'shared/events.c', 'shared/ledger.c', 'shared/output.c',
+cli_library = static_library('cli', 'shared/cli.c', 'shared/diagnosis.c', 'shared/events.c', 'shared/ledger.c', 'shared/output.c',
   dependencies: common)
 cli_shared = declare_dependency(link_with: cli_library, dependencies: common)
 

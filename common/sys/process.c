@@ -26,6 +26,8 @@ int process_parse_stat(char *text, struct process_stat *stat)
     char *rest = strrchr(text, ')');
     if (!rest || strlen(rest) < 4)
         return -ESRCH;
+    const char *name = text + strcspn(text, "(") + 1;
+    snprintf(stat->name, sizeof stat->name, "%.*s", (int)(rest - name), name);
     stat->state = rest[2];
     rest += 3;
     uint64_t fields[STARTED + 1];
@@ -159,11 +161,12 @@ bool proc_hides_processes(void)
     return hides;
 }
 
-uint64_t thread_wait_time(pid_t pid, pid_t thread)
+struct thread_times thread_read_times(pid_t pid, pid_t thread)
 {
-    char text[96];
+    char text[96], *rest;
     file_read(text, sizeof text, "/proc/%d/task/%d/schedstat", pid, thread);
-    return strtoull(text + strcspn(text, " "), NULL, 10);
+    uint64_t run = strtoull(text, &rest, 10);
+    return (struct thread_times){run, strtoull(rest, NULL, 10)};
 }
 
 uint64_t process_cpu_time(pid_t pid)

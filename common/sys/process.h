@@ -6,7 +6,7 @@
 #include <sys/types.h>
 
 struct process_stat {
-    char state; /* as ps shows it */
+    char name[16], state; /* as ps shows them */
     pid_t parent;
     unsigned threads;
     bool forked_only;    /* it has not called exec since it was forked */
@@ -70,8 +70,12 @@ unsigned own_pid_namespace(void);
 /* Whether /proc is mounted so that users cannot see each other's processes. */
 bool proc_hides_processes(void);
 
-/* Nanoseconds that a thread has spent runnable but without a CPU. */
-uint64_t thread_wait_time(pid_t pid, pid_t thread);
+/* Nanoseconds that a thread has spent on a CPU, and runnable but without one. Both are 0 if it has ended. */
+struct thread_times {
+    uint64_t run, wait;
+};
+
+struct thread_times thread_read_times(pid_t pid, pid_t thread);
 
 /* Nanoseconds of CPU that all its threads have used, or 0 if it has ended. */
 uint64_t process_cpu_time(pid_t pid);

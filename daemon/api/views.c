@@ -183,6 +183,8 @@ static void view_activity(struct member_view *view, const struct ledger *ledger,
     view->seconds = (double)(clock_now() - process->record.joined_at) / SECOND;
     view->cpu_seconds = (double)process->meter.cpu / SECOND;
     view->wait_seconds = (double)process->meter.wait / SECOND;
+    view->work = breakdown_recent(&process->meter.breakdown);
+    view->work_seconds = breakdown_total(&process->meter.breakdown);
     view->loan_seconds = process->activity.loan_seconds;
     view->saturated_seconds = process->activity.saturated_seconds;
 }
@@ -226,7 +228,7 @@ json_t *view_encode_member(const void *member_view)
     char id[JOB_ID_SIZE];
     return json_pack(
         "{s:i, s:I, s:s, s:s, s:s, s:o*, s:[s*], s:s, s:s*, s:i, s:i, s:i, s:o*, s:o, s:o, s:o, s:b,"
-        " s:f, s:f, s:f, s:f, s:f, s:f, s:f}",
+        " s:f, s:f, s:f, s:f, s:f, s:f, s:f, s:o*, s:o*}",
         "pid", view->pid, "uid", (json_int_t)view->uid, "job", view->name, "job_id",
         job_id_format(view->job, id), "command", view->command, "rank", optional(view->rank), "devices",
         *view->device ? view->device : NULL, "mode", view->mode, "note", *view->note ? view->note : NULL,
@@ -235,5 +237,6 @@ json_t *view_encode_member(const void *member_view)
         cpus_text(&view->lent), "bound", view->bound, "cpu_use", rounded(view->cpu_use), "cpu_wait",
         rounded(view->cpu_wait), "seconds", rounded(view->seconds), "cpu_seconds", rounded(view->cpu_seconds),
         "wait_seconds", rounded(view->wait_seconds), "loan_seconds", rounded(view->loan_seconds),
-        "saturated_seconds", rounded(view->saturated_seconds));
+        "saturated_seconds", rounded(view->saturated_seconds), "work", work_encode(&view->work),
+        "work_seconds", work_encode(&view->work_seconds));
 }

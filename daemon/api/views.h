@@ -31,6 +31,7 @@ struct member_view {
         note[TEXT_SIZE];
     struct cpuset cpus, home, lent;
     double cpu_use, cpu_wait, seconds, cpu_seconds, wait_seconds, loan_seconds, saturated_seconds;
+    struct work work, work_seconds;
 };
 
 /* `member` is an index into the roster, or -1 for a process that has handed its place on. */

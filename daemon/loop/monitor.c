@@ -93,6 +93,8 @@ static bool read_reports(struct monitor *monitor, struct process *process)
             monitor_detach(monitor, process);
             return false;
         }
+        if (reports[i].kind == REPORT_LOADING)
+            breakdown_report(&process->meter.breakdown, &reports[i].loading, now);
         if (reports[i].kind >= REPORT_DEMAND && reports[i].kind <= REPORT_FIXED &&
             activity_report(&process->activity, &reports[i], now))
             ledger_changed(monitor->ledger, reports[i].kind == REPORT_FIXED ? CHANGE_MEMBERS : CHANGE_LOAD);

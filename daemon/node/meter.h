@@ -4,11 +4,15 @@
  * and reads every thread's waiting time, and is not. */
 #pragma once
 
+#include "common/rules/roles.h"
 #include "common/sys/process.h"
+#include "daemon/node/breakdown.h"
 
 struct metered {
     pid_t pid;
     uint64_t cpu, wait, reaped; /* as last read */
+    uint64_t cpu_at_survey;
+    enum role role;
 };
 
 /* Start from {0}. */
@@ -21,6 +25,9 @@ struct meter {
     float use; /* in CPUs, between the last two calls of meter_average() */
     /* Between the last two surveys, in CPUs. `unseen` is the use by children too brief to be sampled. */
     float waiting, unseen;
+
+    struct thread_times main_thread; /* at the last survey */
+    struct breakdown breakdown;
 
     /* For whoever schedules the surveys. */
     uint64_t survey_due, survey_cost;

@@ -10,7 +10,7 @@ allot - share a node's CPUs among the processes that train on its accelerators
 *allot env* [_options_]++
 *allot status* [*--json*] [*--user* _user_] [*--job* _job_] [*--device* _device_]++
 *allot top* [*--interval* _seconds_]++
-*allot explain* [*--json*] _pid_++
+*allot explain* [*--json*] (_pid_ | _job_)++
 *allot plan* [*--topology* _file_] [*--config* _file_] [*--ranks* _n_] [*--json*]++
 *allot watch*++
 *allot set* (*--job* _job_ | *--user* _user_) (*--threads* _n_ | *--lift*)++
@@ -75,8 +75,9 @@ evaluate. Both start the user's own daemon if there is no system one.
 
 *explain*
 	Shows the arithmetic behind a process's budget and the source of each
-	number. For a process outside allot, it shows what the process would get and
-	what is hurting it now.
+	number, where its time goes, and the one change most likely to help. For a
+	job, given by name or id, it shows the slowest rank. For a process outside
+	allot, it shows what the process would get and what is hurting it now.
 
 *plan*
 	Shows the shares, homes and queues of one job of _n_ ranks on this node, or

@@ -42,6 +42,9 @@ signal. The headers in _allot/_ give each function's full contract.
 	For a program that resizes another runtime by hand: state how many
 	threads run now, or from now on.
 
+*allot_loading*(_member_, _waited_seconds_, _workers_, _tuned_)
+	State how long the training loop has waited for data, for *allot explain*.
+
 ## Pools
 
 *allot_pool_new*(_member_, _pool_), *allot_pool_free*(_pool_)

@@ -76,6 +76,11 @@ void allot_applied(allot_member *member, unsigned threads);
  * `reason`. */
 void allot_fix(allot_member *member, unsigned threads, const char *reason);
 
+/* For `allot explain`: states how many seconds the training loop has waited for data so far, a wait that is
+ * under way included, and how many workers load that data. `tuned` is non-zero if that number is not the
+ * user's to choose. Call it a few times a second. It never blocks, and changes no grant. */
+void allot_loading(allot_member *member, double waited_seconds, unsigned workers, int tuned);
+
 #ifdef __cplusplus
 }
 #endif

@@ -61,7 +61,7 @@ def test_the_guides_adapter_examples_are_those_that_the_tests_run():
 def test_the_libraries_export_the_declared_functions_and_nothing_else():
     functions = declared_functions()
     assert {"allot_join", "allot_for", "allot_submit"} <= functions
-    added = {"allot_is_guest", "allot_update"}
+    added = {"allot_is_guest", "allot_loading", "allot_update"}
     assert defined_symbols("--dynamic", SHARED) == {"ALLOT_0.1", "ALLOT_0.2"} | {
         f"{name}@@ALLOT_{'0.2' if name in added else '0.1'}" for name in functions
     }

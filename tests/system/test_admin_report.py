@@ -39,7 +39,7 @@ while (number := signal.sigwait(wanted)) != signal.SIGTERM:
 
 
 def rows(report):
-    lines = report.split("MORE THREADS?\n")[1].splitlines()
+    lines = report.split("MORE THREADS?\n")[1].split("\n\n")[0].splitlines()
     names = ["rank", "pid", "budget", "threads", "cpu", "use", "wait", "loan", "busy", "verdict"]
     return [dict(zip(names, line.split(maxsplit=9))) for line in lines]
 

@@ -4,6 +4,7 @@ policy_checks = declare_dependency(dependencies: policy,
 foreach name, parts : {
   'activity': policy_checks,
   'demand': policy,
+  'diagnosis': declare_dependency(sources: '../../daemon/node/breakdown.c', dependencies: cli_shared),
   'fallback': declare_dependency(sources: '../../client/lib/membership/fallback.c', dependencies: common,
     link_args: '-Wl,--wrap=cpuset_online,--wrap=cpuset_read_file,--wrap=devices_scan,--wrap=cgroup_read_limits'),
   'kernel_files': daemon,

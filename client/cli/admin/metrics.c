@@ -40,6 +40,19 @@ static const struct metric member_metrics[] = {
     {0},
 };
 
+/* From a member's `work_seconds`. One that has not been measured, or does not report its wait, has no sample.
+ */
+static const struct metric work_metrics[] = {
+    {"member_main_cpu_seconds_total", "main", "CPU time of the member's main thread."},
+    {"member_threads_cpu_seconds_total", "threads", "CPU time of the member's other threads."},
+    {"member_loaders_cpu_seconds_total", "loaders", "CPU time of the member's loader workers."},
+    {"member_others_cpu_seconds_total", "others", "CPU time of the member's other children."},
+    {"member_main_wait_seconds_total", "main_wait", "Time that the main thread spent waiting for a CPU."},
+    {"member_data_wait_seconds_total", "data_wait", "Time that the training loop spent waiting for data."},
+    {"member_loader_workers", "workers", "Workers of the loader that the training loop waits for."},
+    {0},
+};
+
 static void print_family(FILE *out, const char *name, const char *help)
 {
     fprintf(out, "# HELP allot_%s %s\n# TYPE allot_%s %s\n", name, help, name,
@@ -138,6 +151,15 @@ static void print_members(FILE *out, const struct ledger *ledger)
         for (const struct series *series = all; series < end; series++)
             print_sample(out, metric->name, series->labels,
                          field_number(series->member->json, metric->field));
+    }
+    for (const struct metric *metric = work_metrics; metric->name; metric++) {
+        print_family(out, metric->name, metric->help);
+        for (const struct series *series = all; series < end; series++) {
+            const json_t *value =
+                json_object_get(json_object_get(series->member->json, "work_seconds"), metric->field);
+            if (value)
+                print_sample(out, metric->name, series->labels, json_number_value(value));
+        }
     }
     for (enum concern concern = 0; concern < CONCERN_COUNT; concern++) {
         char name[64];

@@ -75,6 +75,17 @@ static void print_concern(const struct member *member, enum concern concern)
     putchar('\n');
 }
 
+static void print_work(const struct work *work)
+{
+    const double *figures = work->figures;
+    printf("%*smain %.1f, threads %.1f, loaders %.1f, others %.1f; waits: CPU %.0f%%", DETAIL_COLUMN, "",
+           figures[WORK_MAIN], figures[WORK_THREADS], figures[WORK_LOADERS], figures[WORK_OTHERS],
+           100 * figures[WORK_MAIN_WAIT]);
+    if (work->knows_data_wait)
+        printf(", data %.0f%%", 100 * figures[WORK_DATA_WAIT]);
+    putchar('\n');
+}
+
 /* The job and the command get lines of their own, unless they are those of the member before. */
 static void print_member(const struct member *member, const struct member *before)
 {
@@ -97,6 +108,9 @@ static void print_member(const struct member *member, const struct member *befor
                text_optional(device, member->device), text_cell(mode, sizeof mode, member->mode, 8),
                member->budget, member->loan, member->threads, member->use, member->wait);
     output_wrap(stdout, column, "%s", *member->cpus ? member->cpus : "-");
+    /* A line of zeros for each idle member would only lengthen the table. */
+    if (member->work.seconds > 0 && (member->use >= 0.05 || member->work.figures[WORK_DATA_WAIT] > 0))
+        print_work(&member->work);
     for (enum concern concern = 0; concern < CONCERN_COUNT; concern++)
         if (member_has(member, concern))
             print_concern(member, concern);

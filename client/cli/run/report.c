@@ -15,6 +15,8 @@ enum { PATIENCE_MS = 100, SETTLE_MS = 500 };
 
 /* Below this, start-up is most of the run and the daemon has hardly sampled it. */
 static const double LEAST_SECONDS = 1;
+/* Below this, a diagnosis would be one of the job's start-up. */
+static const double LEAST_DIAGNOSED_SECONDS = 3;
 
 static void note_event(struct job_report *report, json_t *event)
 {
@@ -106,6 +108,42 @@ static void print_rank(const struct member *member)
             100 * field_number(json, "saturated_seconds") * per_second, verdicts[judge(json)]);
 }
 
+static void print_work(const struct member *member)
+{
+    const double *figures = member->work.figures;
+    char rank[NUMBER_SIZE], data[NUMBER_SIZE] = "-";
+    if (member->work.knows_data_wait)
+        snprintf(data, sizeof data, "%.0f%%", 100 * figures[WORK_DATA_WAIT]);
+    fprintf(stderr, "%4s %7d %6.1f %7.1f %8.1f %6.1f %8.0f%% %9s\n", text_optional(rank, member->rank),
+            member->pid, figures[WORK_MAIN], figures[WORK_THREADS], figures[WORK_LOADERS],
+            figures[WORK_OTHERS], 100 * figures[WORK_MAIN_WAIT], data);
+}
+
+/* Where each rank's time went over the whole run, and the diagnosis of the one that mattered most. */
+static void print_diagnosis(struct member *ranks, size_t count)
+{
+    size_t measured = 0;
+    for (size_t i = 0; i < count; i++) {
+        ranks[i].work = work_means(work_decode(json_object_get(ranks[i].json, "work_seconds")));
+        if (ranks[i].work.seconds < LEAST_DIAGNOSED_SECONDS)
+            continue;
+        if (!measured)
+            fputs("\nRANK     PID   MAIN THREADS  LOADERS OTHERS  CPU-WAIT DATA-WAIT\n", stderr);
+        print_work(&ranks[i]);
+        ranks[measured++] = ranks[i];
+    }
+    if (!measured)
+        return;
+    bool stands_out;
+    const struct member *chosen = members_find_slowest(ranks, measured, &stands_out);
+    struct situation situation = member_situation(chosen);
+    struct diagnosis diagnosis = diagnose(&situation);
+    char which[SLOWEST_SIZE] = "";
+    if (measured > 1)
+        slowest_text(which, chosen, stands_out);
+    output_wrap(stderr, 0, "%s%s%s %s", which, *which ? " " : "", diagnosis.text, diagnosis.advice);
+}
+
 static int compare_ranks(const void *left, const void *right)
 {
     const struct member *a = left, *b = right;
@@ -137,6 +175,7 @@ void report_print(const struct job_report *report, const struct rusage *usage, u
     for (i = 0; i < count; i++)
         if (*ranks[i].note && json_object_get(ranks[i].json, "applied"))
             cli_warn("process %d (%s): %s", ranks[i].pid, ranks[i].mode, ranks[i].note);
+    print_diagnosis(ranks, count);
     free(ranks);
 
     if (running)

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "client/cli/shared/cli.h"
+#include "common/sys/cpuset.h"
 #include "common/sys/text.h"
 
 void *allocate(size_t count, size_t size)
@@ -88,8 +89,41 @@ struct member member_decode(json_t *json)
         .threads = field_number(json, "threads"),
         .use = field_number(json, "cpu_use"),
         .wait = field_number(json, "cpu_wait"),
+        .work = work_decode(json_object_get(json, "work")),
         .reserved = strcmp(mode, "reserved") == 0,
     };
+}
+
+struct situation member_situation(const struct member *member)
+{
+    struct cpuset cpus;
+    int count = cpuset_parse(&cpus, member->cpus) == 0 ? (int)cpuset_count(&cpus) : 0;
+    return (struct situation){member->work, count ? count : member->threads, member->threads,
+                              .borrows = strcmp(member->mode, "elastic") == 0};
+}
+
+const struct member *members_find_slowest(const struct member *ranks, size_t count, bool *stands_out)
+{
+    struct work *works = allocate(count, sizeof *works);
+    for (size_t i = 0; i < count; i++)
+        works[i] = ranks[i].work;
+    const struct member *slowest = &ranks[find_slowest(works, count, stands_out)];
+    free(works);
+    return slowest;
+}
+
+char *slowest_text(char text[SLOWEST_SIZE], const struct member *rank, bool stands_out)
+{
+    char name[48];
+    if (rank->rank >= 0)
+        snprintf(name, sizeof name, "rank %d (process %d)", rank->rank, rank->pid);
+    else
+        snprintf(name, sizeof name, "process %d", rank->pid);
+    snprintf(text, SLOWEST_SIZE,
+             stands_out ? "The slowest rank, which the others wait for, is %s."
+                        : "No rank is clearly slower than the others; this is %s.",
+             name);
+    return text;
 }
 
 bool member_has(const struct member *member, enum concern concern)

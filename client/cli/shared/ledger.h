@@ -6,6 +6,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "client/cli/shared/diagnosis.h"
 #include "proto/address.h"
 
 enum concern { CONCERN_OVERUSE, CONCERN_STARVED, CONCERN_ABOVE_BUDGET, CONCERN_COUNT };
@@ -19,6 +20,7 @@ struct member {
     int pid, rank, device; /* a rank or device that is not known is -1 */
     int budget, loan, threads;
     double use, wait;
+    struct work work; /* as means over the last few seconds */
     bool reserved;
 };
 
@@ -76,6 +78,16 @@ struct member member_decode(json_t *json);
 bool member_has(const struct member *member, enum concern concern);
 const char *concern_name(enum concern concern);
 char *concern_text(char text[CONCERN_SIZE], const struct member *member, enum concern concern);
+
+/* What diagnose() needs, but for a quota. */
+struct situation member_situation(const struct member *member);
+
+/* The rank that the others wait for. If none stands out, the one that loses the most time. `count` is not 0.
+ */
+const struct member *members_find_slowest(const struct member *ranks, size_t count, bool *stands_out);
+
+enum { SLOWEST_SIZE = 128 };
+char *slowest_text(char text[SLOWEST_SIZE], const struct member *rank, bool stands_out);
 
 /* calloc() that fails the command when memory has run out. */
 void *allocate(size_t count, size_t size);

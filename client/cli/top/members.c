@@ -15,6 +15,11 @@ enum column {
     THREADS,
     USE,
     WAIT,
+    MAIN,
+    LOADERS,
+    OTHERS,
+    MAIN_WAIT,
+    DATA_WAIT,
     FLAG,
     GAUGE,
     RECENT
@@ -31,16 +36,21 @@ static const struct {
     [PID] = {"PID", 7, 50, true},
     [USER] = {"USER", 8, 76},
     [JOB] = {"JOB", 10},
-    [RANK] = {"RANK", 4, 96, true},
+    [RANK] = {"RANK", 4, 120, true},
     [DEVICE] = {"DEV", 3, 64, true},
-    [MODE] = {"MODE", 8, 118},
-    [BUDGET] = {"BUDGET", 6, 106, true},
+    [MODE] = {"MODE", 8, 152},
+    [BUDGET] = {"BUDGET", 6, 140, true},
     [LOAN] = {"LOAN", 4, 58, true},
     [THREADS] = {"GRANT", 5, 0, true},
     [USE] = {"USE", 5, 0, true},
     [WAIT] = {"WAIT", 5, 70, true},
+    [MAIN] = {"MAIN", 4, 110, true},
+    [LOADERS] = {"LOADERS", 7, 110, true},
+    [OTHERS] = {"OTHERS", 6, 110, true},
+    [MAIN_WAIT] = {"CPU-W", 5, 88, true},
+    [DATA_WAIT] = {"DATA-W", 6, 80, true},
     [FLAG] = {"FLAG", 7, 40},
-    [GAUGE] = {"USE/GRANT", 10, 90},
+    [GAUGE] = {"USE/GRANT", 10, 132},
     [RECENT] = {"RECENT USE", HISTORY},
 };
 
@@ -70,6 +80,21 @@ static void draw_recent(const struct trace *trace)
         paint_text(paint_colour(trace), 1, paint_level(trace->use[age]));
 }
 
+static void draw_work(enum column column, const struct work *work)
+{
+    static const enum work_figure figures[COLUMN_COUNT] = {[MAIN] = WORK_MAIN,
+                                                           [LOADERS] = WORK_LOADERS,
+                                                           [OTHERS] = WORK_OTHERS,
+                                                           [MAIN_WAIT] = WORK_MAIN_WAIT,
+                                                           [DATA_WAIT] = WORK_DATA_WAIT};
+    char text[NUMBER_SIZE] = "-";
+    if (work->seconds > 0 && column < MAIN_WAIT)
+        snprintf(text, sizeof text, "%.1f", work->figures[figures[column]]);
+    else if (work->seconds > 0 && (column == MAIN_WAIT || work->knows_data_wait))
+        snprintf(text, sizeof text, "%.0f%%", 100 * work->figures[figures[column]]);
+    draw_cell(column, A_NORMAL, text);
+}
+
 static void draw_field(enum column column, const struct member *member, const struct trace *trace)
 {
     const char *const texts[COLUMN_COUNT] = {
@@ -88,6 +113,13 @@ static void draw_field(enum column column, const struct member *member, const st
     case WAIT:
         snprintf(text, sizeof text, "%.1f", column == USE ? member->use : member->wait);
         draw_cell(column, plain, text);
+        break;
+    case MAIN:
+    case LOADERS:
+    case OTHERS:
+    case MAIN_WAIT:
+    case DATA_WAIT:
+        draw_work(column, &member->work);
         break;
     case FLAG:
         draw_cell(column, paint_alarm(), flag_of(member));

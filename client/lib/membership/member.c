@@ -397,6 +397,14 @@ void allot_fix(allot_member *member, unsigned threads, const char *reason)
     pthread_mutex_unlock(&lock);
 }
 
+void allot_loading(allot_member *member, double waited_seconds, unsigned workers, int tuned)
+{
+    /* The total wraps after 49 days, which costs the daemon one report. */
+    uint32_t waited_ms = waited_seconds > 0 && waited_seconds < 1e15 ? (uint64_t)(waited_seconds * 1000) : 0;
+    reports_send(&member->reports,
+                 &(struct report){.kind = REPORT_LOADING, .loading = {waited_ms, workers, tuned != 0}});
+}
+
 bool member_cpus(const allot_member *member, struct cpuset *cpus)
 {
     const struct grant_page *page = member_page(member);
