@@ -11,7 +11,7 @@ allot - share a node's CPUs among the processes that train on its accelerators
 *allot status* [*--json*] [*--user* _user_] [*--job* _job_] [*--device* _device_]++
 *allot top* [*--interval* _seconds_]++
 *allot explain* [*--json*] (_pid_ | _job_)++
-*allot plan* [*--topology* _file_] [*--config* _file_] [*--ranks* _n_] [*--json*]++
+*allot plan* [*--topology* _file_] [*--config* _file_] [*--ranks* _n_] [*--queues*] [*--json*]++
 *allot watch*++
 *allot set* (*--job* _job_ | *--user* _user_) (*--threads* _n_ | *--lift*)++
 *allot metrics* [*--output* _file_]
@@ -80,8 +80,9 @@ evaluate. Both start the user's own daemon if there is no system one.
 	allot, it shows what the process would get and what is hurting it now.
 
 *plan*
-	Shows the shares, homes and queues of one job of _n_ ranks on this node, or
-	on the node in an hwloc XML file. It needs no daemon.
+	Shows the shares and homes of one job of _n_ ranks on this node, or
+	on the node in an hwloc XML file. It needs no daemon. *--queues* adds how
+	many tasks each of the pool's queues runs at once.
 
 *watch*
 	Prints a line of JSON for each member, then for each join, change and leave.

@@ -127,6 +127,11 @@ def test_a_full_disk_is_an_error(node):
     assert result.returncode == 1 and "No space left" in result.stderr
 
 
+def test_plan_shows_the_pools_queues_on_request(bed):
+    plain, with_queues = (bed.run("allot", "plan", *flags, check=True).stdout for flags in ([], ["--queues"]))
+    assert "PREPARE" not in plain and with_queues.startswith(plain) and "PREPARE" in with_queues
+
+
 def test_plan_json_has_the_public_shape(bed):
     plan = allot_json(bed, "plan", "--topology", topology.write(bed.directory / "node.xml"))
     assert (plan["processors"], plan["cores"], len(plan["devices"])) == (96, 48, 8)

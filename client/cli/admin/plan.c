@@ -13,11 +13,12 @@
 #include "common/rules/queue_plan.h"
 
 static const char usage[] =
-    "Usage: allot plan [--topology FILE.xml] [--config FILE] [--ranks N] [--json]\n"
-    "Shows the shares, homes and queues of one job on an empty node. Needs no daemon.\n\n"
+    "Usage: allot plan [--topology FILE.xml] [--config FILE] [--ranks N] [--queues] [--json]\n"
+    "Shows the shares and homes of one job on an empty node. Needs no daemon.\n\n"
     "  --topology FILE  plan for this hwloc XML file, not for this node\n"
     "  --config FILE    read this configuration file\n"
     "  --ranks N        the job's ranks (default: one for each device)\n"
+    "  --queues         also show how wide the task queues of liballot's pool are\n"
     "  --json           print one JSON object\n";
 
 static const char *const place_names[] = {
@@ -158,7 +159,7 @@ static json_t *plan_queues(const struct ledger *ledger)
     return queues;
 }
 
-static void print_table(const struct ledger *ledger, const json_t *queues)
+static void print_table(const struct ledger *ledger)
 {
     int processors = field_number(ledger->node, "processors"), cores = field_number(ledger->node, "cores");
     int devices = field_number(ledger->node, "devices"), divisor = field_number(ledger->node, "divisor");
@@ -175,8 +176,16 @@ static void print_table(const struct ledger *ledger, const json_t *queues)
         print_map(ledger->cores);
     }
     print_ranks(ledger);
+}
 
+static void print_queues(const json_t *queues)
+{
     putchar('\n');
+    output_wrap(
+        stdout, 0,
+        "An interpreter on liballot's pool gets four task queues. This is how many tasks each runs at once, "
+        "by where the interpreter computes. Programs of up to %d operations get no prepare queue.",
+        QUEUE_PREPARE_OPS);
     output_heading("BUDGET PLACE       HOST DEVICE GC PREPARE");
     size_t i;
     const json_t *queue;
@@ -184,7 +193,6 @@ static void print_table(const struct ledger *ledger, const json_t *queues)
         printf("%6.0f %-11s %4.0f %6.0f %2.0f %7.0f\n", field_number(queue, "budget"),
                field_text(queue, "place"), field_number(queue, "host"), field_number(queue, "device"),
                field_number(queue, "gc"), field_number(queue, "prepare"));
-    printf("Tasks that each queue runs at once. Prepare is 0 up to %d ops.\n", QUEUE_PREPARE_OPS);
 }
 
 static void print_json(const struct ledger *ledger, json_t *queues)
@@ -209,27 +217,30 @@ static void print_json(const struct ledger *ledger, json_t *queues)
 
 int command_plan(int argc, char **argv)
 {
-    enum { TOPOLOGY = 1, CONFIG, RANKS, JSON };
+    enum { TOPOLOGY = 1, CONFIG, RANKS, QUEUES, JSON };
     static const struct option options[] = {
         {"topology", required_argument, NULL, TOPOLOGY},
         {"config", required_argument, NULL, CONFIG},
+        {"queues", no_argument, NULL, QUEUES},
         {"ranks", required_argument, NULL, RANKS},
         {"json", no_argument, NULL, JSON},
         {0},
     };
     static char *const flags[] = {[TOPOLOGY] = "--topology", [CONFIG] = "--config", [RANKS] = "--ranks"};
-    char *values[JSON] = {0};
-    bool json = false;
+    char *values[QUEUES] = {0};
+    bool json = false, with_queues = false;
     for (int option; (option = cli_option(argc, argv, options, usage)) != -1;) {
         if (option == JSON)
             json = true;
+        else if (option == QUEUES)
+            with_queues = true;
         else
             values[option] = optarg;
     }
     refuse_operands(argc, argv);
 
-    char path[PATH_MAX], *arguments[2 * JSON + 1] = {cli_installed_path(path, "allotd"), "--plan"};
-    for (int option = TOPOLOGY, count = 2; option < JSON; option++) {
+    char path[PATH_MAX], *arguments[2 * QUEUES + 1] = {cli_installed_path(path, "allotd"), "--plan"};
+    for (int option = TOPOLOGY, count = 2; option < QUEUES; option++) {
         if (values[option]) {
             arguments[count++] = flags[option];
             arguments[count++] = values[option];
@@ -243,7 +254,9 @@ int command_plan(int argc, char **argv)
     if (json)
         print_json(&ledger, queues);
     else
-        print_table(&ledger, queues);
+        print_table(&ledger);
+    if (with_queues && !json)
+        print_queues(queues);
     json_decref(queues);
     ledger_clear(&ledger);
     return output_flush();
