@@ -14,6 +14,7 @@
 
 static allot_member *member;
 static atomic_bool stuck;
+static atomic_int stuck_items;
 
 static long join(unsigned threads)
 {
@@ -34,10 +35,12 @@ static void compute_for(long nanoseconds)
 static void doze(void *unused, size_t begin, size_t end, unsigned worker)
 {
     (void)unused, (void)begin, (void)end;
+    bool is_stuck = stuck;
+    stuck_items += is_stuck;
     do {
         compute_for(worker == 0 ? 2000000 : 0);
         nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
-    } while (stuck);
+    } while (is_stuck && stuck);
 }
 
 static void *loop_for_ever(void *pool)
@@ -146,6 +149,8 @@ static long obey(const char *command, unsigned number)
         return join(number);
     if (strcmp(command, "load") == 0 || strcmp(command, "pick") == 0 || strcmp(command, "rank") == 0)
         return say(command, number);
+    if (strcmp(command, "stuck") == 0)
+        return stuck_items;
     if (strcmp(command, "guest") == 0)
         return allot_is_guest(member);
     if (strcmp(command, "child") == 0)

@@ -1,6 +1,5 @@
 """Borrowers and daemons that misbehave. Load on this machine takes few of the generated 48 cores."""
 
-import os
 import signal
 
 import pytest
@@ -71,8 +70,8 @@ def test_turning_lending_off_recalls_loans(node):
 
 def test_a_loan_that_is_not_shed_bars_new_ones_until_it_is(node):
     borrower = borrower_on(node)
-    wait_until(lambda: len(os.listdir(f"/proc/{borrower.pid}/task")) > 12)
     borrower.ask("stick", 1)
+    wait_until(lambda: borrower.ask("stuck") > 12)
     node.call("SetCap", job=str(borrower.pid), threads=6)
     assert "loan" in wait_until(lambda: node.member(borrower.pid).get("note"))
     node.call("SetCap", job=str(borrower.pid))
