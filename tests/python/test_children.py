@@ -64,6 +64,20 @@ def test_a_rank_that_sets_one_thread_itself_runs_one(node):
     assert Program(node, "os.environ['OMP_NUM_THREADS'] = '1'; say(blas())", *launcher(1)).said() == [(1,)]
 
 
+def test_a_rank_that_saves_and_restores_its_environment_stays_as_it_was(node):
+    source = """
+import copy, numpy
+copy.deepcopy(os.environ)
+saved = dict(reversed(os.environ.copy().items()))
+os.environ.clear()
+os.environ.update(saved)
+say(os.getpid(), os.environ == saved, blas())
+stay()
+"""
+    ((pid, *rest),) = Program(node, source, *launcher(1)).said()
+    assert (rest, ledger(node)) == ([True, 6], {pid: ([0], 6)})
+
+
 def test_a_default_that_a_library_only_hands_down_is_no_wish_either(node):
     (node.directory / "starter.py").write_text("""
 import os, subprocess, sys

@@ -114,7 +114,7 @@ def test_under_the_hook_a_join_still_pins(node):
 
 
 def test_under_the_hook_sync_still_picks_the_moment(node):
-    python = Python(node, *RUN, env={**PACKAGE, "CUDA_VISIBLE_DEVICES": 0})
+    python = Python(node, *RUN, env={**PACKAGE, "CUDA_VISIBLE_DEVICES": 0, "OMP_NUM_THREADS": 6})  # no loan
     python("import numpy, allot; member = allot.join(); member.sync()")
     python.cap(3)
     python.entry(mode="elastic", budget=3)

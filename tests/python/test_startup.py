@@ -57,6 +57,22 @@ def test_preloads_and_the_users_spin_settings_are_kept(node):
     assert not {"GOMP_SPINCOUNT", "KMP_BLOCKTIME"} & seen.keys()
 
 
+@pytest.mark.parametrize(
+    ("run", "env", "while_loading"),
+    [
+        (RUN, {}, 300_000),
+        (ELASTIC, {}, 10_000),
+        (("allot", "run", "--threads", 2, "--"), {}, 300_000),
+        (RUN, {"GOMP_SPINCOUNT": 1000}, 1000),
+    ],
+)
+def test_pytorch_gets_a_longer_spin_than_native_programs_unless_the_user_chose(node, run, env, while_loading):
+    (node.directory / "torch.py").write_text(f"{PROBES}\nspin = native('GOMP_SPINCOUNT')")
+    program = "import torch; print(torch.spin, torch.native('GOMP_SPINCOUNT'))"
+    seen = output(node, *run, sys.executable, "-c", program, cwd=node.directory, env=env)
+    assert seen == f"{while_loading} 1000\n"
+
+
 def test_nested_runs_hook_once(node):
     command = (sys.executable, "-c", f"import numpy; {SHOW_PATH}")
     assert output(node, *RUN, *RUN, *command) == output(node, *command)

@@ -1,5 +1,6 @@
 """Unmodified PyTorch follows its grant."""
 
+import os
 import subprocess
 import sys
 
@@ -173,6 +174,25 @@ def test_only_a_library_that_may_size_buffers_by_the_count_holds_pytorch(node, t
     load("libsized.so", "omp_get_max_threads()")
     wait_until(lambda: python("1") and "libsized.so runs on PyTorch's" in python.entry().get("note", ""))
     python.entry(mode="fixed")
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_a_squeezed_libgomp_is_throttled_for_as_long_as_that_lasts(node):
+    python = Python(node, "allot", "run", "--threads", 2, "--")
+    python(f"{LOAD}\nimport ctypes, os; cpus = os.sched_getaffinity(0)")
+    if python("hasattr(ctypes.CDLL(torch._C.__file__), '__kmpc_fork_call')"):
+        pytest.skip("this PyTorch runs on libomp, which yields as it spins")
+
+    def parked():
+        return node.run("sh", "-c", f"cat /proc/{python.process.pid}/task/*/comm").stdout.count(
+            "allot-parked"
+        )
+
+    python("os.sched_setaffinity(0, [min(cpus)])")
+    eventually(parked, os.cpu_count())
+    assert python("(torch.ones(256, 256) @ torch.ones(256, 256)).sum().item(), counts()") == (256**3, {2})
+    python("os.sched_setaffinity(0, cpus)")
+    eventually(parked, 0)
 
 
 def test_the_guards_change_no_pickle_or_traceback(node):

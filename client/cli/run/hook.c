@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "client/cli/shared/cli.h"
+#include "common/rules/spin.h"
 
 /* An enclosing job may have put the hook's folder on PYTHONPATH already. */
 static void set_python_path(const char *hook, bool with_hook, export_fn *set)
@@ -32,15 +33,13 @@ static void set_default(const char *name, const char *value, export_fn *set)
         set(name, value);
 }
 
-/* Idle workers spin for 3 ms in libgomp, 200 ms in libomp and about 100 ms in OpenBLAS. That wastes a lent
+/* Idle workers spin for 200 ms in libomp and about 100 ms in OpenBLAS. That wastes a lent
  * core just as its owner returns, and makes an idle member look busy. These bridge the gap between two
  * operations and little more. */
 static void bound_spinning(export_fn *set)
 {
-    if (!getenv("OMP_WAIT_POLICY")) {
-        set_default("GOMP_SPINCOUNT", "10000", set);
-        set_default("KMP_BLOCKTIME", "1", set); /* milliseconds */
-    }
+    if (!getenv("OMP_WAIT_POLICY"))
+        set_default("KMP_BLOCKTIME", "1", set);        /* milliseconds */
     set_default("OPENBLAS_THREAD_TIMEOUT", "20", set); /* 2^20 cycles */
 }
 
@@ -65,6 +64,10 @@ void hook_apply(enum hook_mode mode, export_fn *set)
     set_flag("ALLOT_PYTHON_PID", false, set);
     set_flag("ALLOT_TAKEN_PLACE", false, set);
     set_flag("ALLOT_DEFAULT_THREADS", false, set);
+    if (!getenv(SPIN_VARIABLE) && !getenv("OMP_WAIT_POLICY")) {
+        set(SPIN_VARIABLE, SHORT_SPIN);
+        set(SPIN_MARK, "1");
+    }
     if (mode == HOOK_BORROWS)
         bound_spinning(set);
 }

@@ -66,7 +66,7 @@ def name_other_runtime(spec: ModuleSpec) -> None:
 
 def watch_paddle() -> None:
     """Paddle starts on one thread whatever the variables say, and keeps the count that it is then given."""
-    if threads := follower.follower_budget():
+    if "FLAGS_paddle_num_threads" not in os.environ and (threads := follower.follower_budget()):
         sys.modules["paddle.base.core"].set_num_threads(threads)
 
 

@@ -22,6 +22,8 @@ joined = False
 worker_threads = 0
 _own_place: "set[str]" = set()
 _loading: "set[str]" = set()
+# The variables as of the last decision. A program that saves and restores os.environ has changed none.
+_decided_on: "dict[bytes, bytes]" = {}
 
 follower.follower_start(startup.FURTHER_COUNTS.encode(), os.environ.get("ALLOT_ELASTIC") == "1")
 atexit.register(native.stop)
@@ -44,14 +46,16 @@ def before_runtime(spec: "ModuleSpec") -> None:
             imports.when_imported(module, "guards.name_other_runtime")
     _loading.add(spec.name)
     follower.follower_load(True)
-    if spec.name == "torch" and joined:
-        imports.call("libgomp.load_unthrottled", os.path.join(os.path.dirname(spec.origin or ""), "lib"))
+    if spec.name == "torch":
+        follower.follower_load_torch(os.fsencode(os.path.dirname(spec.origin or "") + "/lib"))
 
 
 def after_runtime(spec: "ModuleSpec") -> None:
     if spec.name not in _loading:  # It was imported before the hook started.
         before_runtime(spec)
     _loading.remove(spec.name)
+    if spec.name == "torch":
+        follower.follower_load_torch(None)
     if spec.name != "numpy" and spec.name in sys.modules:
         imports.call(f"guards.watch_{spec.name}")
     follower.follower_load(False)
@@ -66,6 +70,7 @@ def _has_new_place() -> bool:
 
 def decide() -> None:
     """Joins, or settles down as a worker."""
+    _decided_on.update(variables.shown)
     users, launchers = variables.limits()
     # One that another Python has started, and that chooses a default for itself, runs tasks, as Ray's do.
     runs_tasks = variables.set_default_itself and variables.number("ALLOT_PYTHON_PID") != os.getpid()
@@ -111,9 +116,11 @@ def variable_written(name: bytes) -> None:
         os.environ[variables.TAKEN_PLACE] = " ".join(variables.place())
     if not has_runtime:
         return
+    is_new = name in variables.shown and variables.shown[name] != _decided_on.get(name)
     if name == startup.COUNT:
-        follower.follower_limit(*variables.limits(), True)
-    elif joined and name != b"ALLOT_WORKER":
+        follower.follower_limit(*variables.limits(), is_new)
+    elif joined and is_new:
+        _decided_on.update({name: variables.shown[name]})
         join()
     elif not joined and (name == b"ALLOT_WORKER" or _has_new_place()):
         decide()

@@ -27,15 +27,17 @@ class _Variables(dict):  # type: ignore[type-arg]
         raise KeyError(name)
 
     def __setitem__(self, name: bytes, value: bytes) -> None:
-        changed = self.get(name) != value
         super().__setitem__(name, value)
-        if name == COUNT or (changed and (b"VISIBLE" in name or b"LOCAL" in name or b"ALLOT_WORKER" in name)):
-            call("variables.written", name, changed, sys._getframe(2))
+        if name == COUNT or name == b"ALLOT_WORKER" or b"VISIBLE" in name or b"LOCAL" in name:
+            call("variables.written", name, sys._getframe(2))
 
     def __delitem__(self, name: bytes) -> None:
         super().__delitem__(name)
         if name == COUNT:
-            call("variables.written", name, True, None)
+            call("variables.written", name, None)
+
+    def __reduce__(self) -> "tuple[type, tuple[dict[bytes, bytes]]]":
+        return dict, (self.copy(),)
 
 
 def arm() -> None:

@@ -21,6 +21,7 @@ TAKEN_PLACE = "ALLOT_TAKEN_PLACE"
 
 shown: "dict[bytes, bytes]" = os.environb._data  # type: ignore[attr-defined]
 set_default_itself = False
+_last_default = shown.get(DEFAULT.encode())
 _found_unset: "list[tuple[int, object]]" = []
 _packages_that_asked: "set[str]" = set()
 
@@ -61,15 +62,17 @@ def hands_down_default(frame: "FrameType | None") -> bool:
     return bool(frame and _package(frame) in _packages_that_asked - {"__main__"})
 
 
-def written(name: bytes, changed: bool, frame: "FrameType | None") -> None:
-    global set_default_itself
+def written(name: bytes, frame: "FrameType | None") -> None:
+    global set_default_itself, _last_default
     if name == startup.COUNT:
         if frame and sets_default(_outside_mapping(frame)):
-            set_default_itself = True
+            set_default_itself, _last_default = True, shown[name]
             os.environ[DEFAULT] = os.fsdecode(shown[name])
-            os.environ.setdefault(TAKEN_PLACE, "")
-            os.environ[TAKEN_PLACE] += " " + " ".join(place(startup.at_start))
-        elif changed or not (frame and _outside_mapping(frame) is not frame):
+            taken = place(startup.at_start).union(os.environ.get(TAKEN_PLACE, "").split())
+            os.environ[TAKEN_PLACE] = " ".join(taken)
+        elif frame and frame.f_code.co_name == "update" and shown[name] == _last_default:
+            os.environ[DEFAULT] = os.fsdecode(shown[name])  # The program restores what it had saved.
+        else:
             os.environ.pop(DEFAULT, None)
     if name == b"ALLOT_WORKER" or "_allot.process" in sys.modules:
         call("process.variable_written", name)

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "client/python/native/libgomp.h"
 #include "client/python/native/record.h"
 #include "client/python/native/variables.h"
 #include "client/python/native/watcher.h"
@@ -167,6 +168,9 @@ static void look(bool overdue, bool idle)
             counts_apply_for_main_thread(&aim, idle);
         if (overdue || !follows_unasked())
             report(&aim, false);
+        const struct runtime *torch = runtimes_torch();
+        if (torch && (counts_are_held() || record_is_fixed() || record_is_pinned() || !follows_unasked()))
+            libgomp_throttle_if_squeezed(torch->openmp, torch->count);
     }
     hold_changes_at_last_look = counts_hold_changes();
 }
@@ -250,6 +254,16 @@ EXPORTED void follower_load(bool begins)
     export_count(&aim);
     if (!begins && follows_unasked())
         step(elastic);
+}
+
+/* Brackets the import of PyTorch, whose libraries are in `directory`. That is NULL afterwards. */
+EXPORTED void follower_load_torch(const char *directory)
+{
+    LOCK_UNTIL_RETURN;
+    bool is_watched = directory && record_member();
+    libgomp_allow_spinning(is_watched, elastic);
+    if (is_watched)
+        libgomp_load_unbound(directory);
 }
 
 EXPORTED void follower_step(void)
@@ -362,6 +376,7 @@ EXPORTED void follower_in_forked_child(void)
     lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
     watcher_in_forked_child();
     driver_in_forked_child();
+    libgomp_in_forked_child();
     counts_in_forked_child();
     record_in_forked_child();
     counts_narrow(UINT_MAX);

@@ -90,11 +90,16 @@ static void remember(unsigned budget)
     budgets.since = now;
 }
 
+bool record_is_pinned(void)
+{
+    return facts.pin || variables_number(PIN_VARIABLE);
+}
+
 struct aim record_aim(bool with_loan)
 {
     /* Once it is fixed, the library gives that count for the budget. */
     struct aim aim = {.budget = told.fixed ? budgets.now : allot_budget(member)};
-    bool pinned = facts.pin || variables_number(PIN_VARIABLE);
+    bool pinned = record_is_pinned();
     bool is_rank = *facts.device || facts.rank >= 0 || facts.place == PLACE_OWN;
     if (allot_is_guest(member)) {
         guests_enter((pid_t)variables_number(PYTHON_PID_VARIABLE));

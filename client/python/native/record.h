@@ -39,5 +39,6 @@ unsigned record_usual_budget(void);
 
 void record_report(const struct standing *standing);
 bool record_is_fixed(void);
+bool record_is_pinned(void);
 
 void record_in_forked_child(void);

@@ -1,0 +1,21 @@
+/* libgomp decides once, as it loads, how long its idle threads spin. */
+#pragma once
+
+#include <stdbool.h>
+
+/* `allot run` exports a short spin, so that a program with a fixed count survives on fewer CPUs than it has
+ * threads. A process that has joined is watched instead, and would only lose speed to that. This gives it the
+ * usual spin while `on`, or under --elastic one that is just long enough to bridge two operations. */
+void libgomp_allow_spinning(bool on, bool elastic);
+
+/* Loads a wheel's own libgomp from `directory`, on a throwaway thread that is not bound. libgomp all but
+ * stops spinning whenever it has more threads than it then counted CPUs. A member may be bound to its home by
+ * now, and with small operations any larger count would be slower than the present one. */
+void libgomp_load_unbound(const char *directory);
+
+/* Keeps libgomp from spinning while the process has fewer CPUs than its fixed count of `threads`, which would
+ * make it 80 times slower. `openmp` is a handle to it. Call this regularly; a count of 0 is never too large.
+ */
+void libgomp_throttle_if_squeezed(void *openmp, unsigned threads);
+
+void libgomp_in_forked_child(void);
