@@ -45,6 +45,12 @@ def test_without_devices_a_python_commands_ranks_split_the_cores(bed):
     eventually(lambda: list(ledger(bed).values()), [([], 6)] * 8)
 
 
+def test_without_devices_a_python_commands_native_ranks_split_the_cores_too(bed):
+    topology.serve(bed, devices=0)
+    starter = LAUNCHER.replace("sys.executable, *command", "'printenv', 'OMP_NUM_THREADS'")
+    assert bed.run(*RUN, sys.executable, "-c", starter, 8).stdout == "6\n" * 8
+
+
 def test_idle_notebooks_that_see_every_device_take_nothing_from_a_job(node):
     for notebook in [Program(node, "say(blas()); stay()") for _ in range(3)]:
         notebook.said()

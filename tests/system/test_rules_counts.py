@@ -218,6 +218,7 @@ def test_exports_are_plain_counts_that_outrank_nothing(node):
     environment, _ = exported(node, env={"POLARS_MAX_THREADS": 17})
     added = {name: value for name, value in environment.items() if name not in node.environment}
     assert (added.pop("POLARS_MAX_THREADS"), added.pop("MKL_DYNAMIC")) == ("17", "FALSE")
+    assert (added.pop("GOMP_SPINCOUNT"), added.pop("ALLOT_SHORT_SPIN")) == ("1000", "1")
     assert added.pop("ALLOT_JOB") and added.pop("PYTHONPATH")
     assert set(added.values()) == {"6"}
     steering = {"OMP_PROC_BIND", "OMP_PLACES", "OMP_DYNAMIC", "GOMP_CPU_AFFINITY", "LD_PRELOAD"}

@@ -2,6 +2,7 @@
 
 #include <argz.h>
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "client/cli/shared/cli.h"
@@ -49,7 +50,21 @@ static void set_flag(const char *name, bool on, export_fn *set)
         set(name, on ? "1" : NULL);
 }
 
-void hook_apply(enum hook_mode mode, export_fn *set)
+/* The hook gives this to native ranks in place of their launcher's default of 1. Without devices, the count
+ * of a program that has declared no ranks is for the whole job, and would be too large. */
+static void set_rank_count(const struct request *request, unsigned threads, export_fn *set)
+{
+    char count[16];
+    snprintf(count, sizeof count, "%u", threads);
+    bool is_for_each =
+        request->ranks || request->rank_per_device || request->script || request->device_nodes.length;
+    if (threads && is_for_each)
+        set("ALLOT_RANK_THREADS", count);
+    else
+        set_flag("ALLOT_RANK_THREADS", false, set);
+}
+
+void hook_apply(enum hook_mode mode, const struct request *request, unsigned threads, export_fn *set)
 {
     char installed[PATH_MAX], directory[PATH_MAX];
     bool found = realpath(cli_installed_path(installed, "../libexec/allot/hook"), directory);
@@ -60,6 +75,7 @@ void hook_apply(enum hook_mode mode, export_fn *set)
                  found ? "install allot under a path without ':'" : "it is missing; reinstall allot");
     set_flag("ALLOT_STATIC", mode == HOOK_OFF, set);
     set_flag("ALLOT_ELASTIC", mode == HOOK_BORROWS, set);
+    set_rank_count(request, threads, set);
     /* A Python of one job may start another job. */
     set_flag("ALLOT_PYTHON_PID", false, set);
     set_flag("ALLOT_TAKEN_PLACE", false, set);

@@ -5,4 +5,5 @@
 
 enum hook_mode { HOOK_OFF, HOOK_FOLLOWS, HOOK_BORROWS };
 
-void hook_apply(enum hook_mode mode, export_fn *set);
+/* `threads` is the count that has been exported for `request`, or 0. */
+void hook_apply(enum hook_mode mode, const struct request *request, unsigned threads, export_fn *set);

@@ -165,7 +165,7 @@ static unsigned start_job(struct request *request, pid_t root, int other_handle,
                  "--ranks N");
     exports_apply(request, &admission, set);
     set(JOB_VARIABLE, job_id_format(request->job, id));
-    hook_apply(hook, set);
+    hook_apply(hook, request, admission.threads, set);
     admission_release(&admission);
     request_clear(request);
     return admission.threads;

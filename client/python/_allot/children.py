@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
+_EXPORTED = b"ALLOT_EXPORTED_THREADS"
+
 # A worker's count for the child that is being forked, 0 if it is no worker, or None if it is about to exec.
 _forked_threads: int | None = 0
 
@@ -93,18 +95,36 @@ def add_message(frame: FrameType, preparation: dict[str, object], *_: object) ->
         preparation["allot"] = _Message(threads)
 
 
+def _rank_count(environment: dict[bytes, bytes]) -> int:
+    """The count for a rank that cannot ask for its own, or 0 if the program is no rank or none is safe."""
+    if not variables.place(environment) - variables.place():
+        return 0
+    size = environment.get(b"LOCAL_WORLD_SIZE") or environment.get(b"LOCAL_SIZE") or b""
+    # Not the launcher's budget, which shrinks as its ranks arrive.
+    part = max(1, variables.exported() // int(size)) if size.isdigit() and int(size) else 0
+    return variables.number("ALLOT_RANK_THREADS") or part
+
+
 def _completed(frame: FrameType, environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
     """A copy of os.environ lacks the counts that it hides. The program that gets it needs them."""
     if b"ALLOT_JOB" not in environment:
         return environment
-    count = environment.get(startup.COUNT)
-    if count and startup.COUNT not in variables.shown and variables.hands_down_default(frame):
-        environment[variables.DEFAULT.encode()] = count
-    if exported := environment.get(b"ALLOT_EXPORTED_THREADS"):
-        if not count:
-            exported = environment[b"ALLOT_EXPORTED_THREADS"] = b"%d" % _budget()
-        for name in startup.hidden:
-            environment.setdefault(name, exported)
+    count, default = environment.get(startup.COUNT), variables.DEFAULT.encode()
+    as_torchrun_does = count == b"1" and b"TORCHELASTIC_RUN_ID" in environment
+    if (
+        count
+        and startup.COUNT not in variables.shown
+        and (as_torchrun_does or variables.hands_down_default(frame))
+    ):
+        environment[default] = count
+    # A native rank gets its share, as a Python one does. A Python rank's hook shows the default again.
+    threads = _rank_count(environment) if not count or count == environment.get(default) == b"1" else 0
+    if not threads and not count and _EXPORTED in environment:
+        threads = _budget()
+    if threads:
+        environment[startup.COUNT] = environment[_EXPORTED] = b"%d" % threads
+    if exported := environment.get(_EXPORTED):
+        return dict.fromkeys(startup.hidden, exported) | environment
     return environment
 
 
