@@ -27,6 +27,7 @@ static void run_task(struct gang *gang, int task)
 void gang_work(struct worker *worker)
 {
     struct gang *gang = worker->gang;
+    worker->worked_in_gang = true;
     atomic_fetch_add(&team.busy_elsewhere, 1);
     host_queues_wake_workers();
     uint32_t own_mode = float_mode_swap(gang->float_mode);

@@ -109,7 +109,7 @@ void placement_leave_shared_cpu(void)
     static _Thread_local uint64_t next_look, doublings;
     struct worker *self = this_thread.worker;
     struct cpuset allowed;
-    if (!self || clock_now() < next_look || cpuset_get_affinity(0, &allowed) < 0)
+    if (!self || !self->worked_in_gang || clock_now() < next_look || cpuset_get_affinity(0, &allowed) < 0)
         return;
     struct cpuset unused = allowed;
     if (team_has_caller())

@@ -25,9 +25,10 @@ static inline void binding_follow(struct binding *binding)
  * waker's. The kernel would often queue it behind the waker for milliseconds, next to an idle lent core. */
 void placement_prepare_wake(struct worker *worker);
 
-/* The kernel can keep two threads of the team on one CPU for many milliseconds while another CPU is idle,
- * even though they yield and sleep. So each notes where it runs, and a worker that finds itself on the CPU of
- * another moves to one that the team does not use. The program's own threads are never moved. */
+/* The kernel can keep two threads of the team on one CPU for milliseconds while another CPU is idle, even
+ * though they yield and sleep. A gang then runs many times slower, as it needs every thread. So each thread
+ * notes where it runs, and a gang's worker that shares a CPU moves to one that the team does not use. Loops
+ * and tasks just go to whichever thread runs, and lose by such moves when processes share their CPUs. */
 void placement_note_cpu(void);
 void placement_leave_shared_cpu(void);
 void placement_after_waking(void);

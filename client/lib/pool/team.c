@@ -3,6 +3,11 @@
 struct team team;
 _Thread_local struct thread_state this_thread;
 
+unsigned team_grant(void)
+{
+    return member_threads(team.member);
+}
+
 unsigned team_count_awake(unsigned highest)
 {
     unsigned count = 0;
@@ -29,6 +34,7 @@ bool worker_mark_busy(struct worker *worker, bool elsewhere)
     if (!atomic_compare_exchange_strong(&worker->state, &expected, WORKER_BUSY))
         return false;
     worker->worked_elsewhere = elsewhere;
+    worker->worked_in_gang = false;
     if (elsewhere)
         atomic_fetch_add(&team.busy_elsewhere, 1);
     return true;

@@ -50,6 +50,7 @@ struct worker {
     pthread_t thread;
     _Atomic int cpu;       /* where it last woke or yielded */
     bool worked_elsewhere; /* its last work was not the lead's loop */
+    bool worked_in_gang;   /* its last work was a gang's task */
     struct host_queue *last_queue;
     struct slot_memory {
         uint32_t tried_tag;        /* the last loop in which it tried its own part */
@@ -97,10 +98,8 @@ static inline bool thread_is_nested(void)
     return this_thread.loops || this_thread.tasks;
 }
 
-static inline unsigned team_grant(void)
-{
-    return member_threads(team.member);
-}
+/* Not inline: with a copy in each of the workers' polls, short uneven loops measure 3% slower. */
+unsigned team_grant(void);
 
 /* The threads that the grant leaves for the lead and the workers. */
 static inline int team_room(void)

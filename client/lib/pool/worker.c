@@ -106,7 +106,7 @@ void *worker_main(void *arg)
     struct worker *worker = arg;
     this_thread = (struct thread_state){worker, .counted = true};
     name_this_worker();
-    placement_after_waking();
+    placement_note_cpu();
     uint64_t spin_limit = BRIEF_SPIN, backoff = 0;
     unsigned findings = 0, findings_per_yield = MOST_FINDINGS_PER_YIELD;
     struct spin spin = {0};

@@ -366,38 +366,45 @@ void compare_forms(Field &field)
         field.pop_back();
 }
 
-// The share of a burst of small gangs that the two threads spend on one CPU.
-double share_on_one_cpu(allot_pool *pool)
+// Puts both threads of a busy gang on one CPU, frees them, and returns how long they stay together.
+double us_until_parted(allot_pool *pool)
 {
-    struct alignas(128) {
-        int cpu;
-    } threads[THREADS];
-    auto note_cpu = [](int task, int, void *arg) {
-        static_cast<decltype(&*threads)>(arg)[task].cpu = sched_getcpu();
-        return 0;
+    static int cpus[THREADS];
+    auto gang = [=] {
+        auto note_cpu = [](int task, int, void *) { return cpus[task] = sched_getcpu(), 0; };
+        allot_gang(pool, nullptr, THREADS, note_cpu, nullptr, nullptr);
     };
-    double shared = 0, began = now_us(), now = began;
-    while (now < began + SAMPLE_US) {
-        double before = now;
-        allot_gang(pool, nullptr, THREADS, note_cpu, threads, nullptr);
-        now = now_us();
-        shared += threads[0].cpu == threads[1].cpu ? now - before : 0;
-    }
-    return shared / (now - began);
+    auto confine = [=](cpu_set_t set) {
+        auto apply = [](int, int, void *arg) {
+            return sched_setaffinity(0, sizeof(cpu_set_t), static_cast<cpu_set_t *>(arg));
+        };
+        allot_gang(pool, nullptr, THREADS, apply, &set, nullptr);
+    };
+    cpu_set_t all, one = {};
+    sched_getaffinity(0, sizeof all, &all);
+    // The kernel is slowest to part them when all CPUs have just been busy.
+    time_each(gang, 100000);
+    CPU_SET(sched_getcpu(), &one);
+    confine(one);
+    time_each(gang, 400);
+    confine(all);
+    double began = now_us();
+    do
+        gang();
+    while (cpus[0] == cpus[1]);
+    return now_us() - began;
 }
 
 // A gang cannot steal, so it is many times slower while its threads take turns on one CPU.
 void check_gang_placement()
 {
-    constexpr int BURSTS = 500;
-    Contender gangs([] { return [pool = new Pool(THREADS)](int) { return share_on_one_cpu(*pool); }; });
+    constexpr int TRIALS = 60;
+    Contender gangs([] { return [pool = new Pool(THREADS)](int) { return us_until_parted(*pool); }; });
     int stuck = 0;
-    for (int burst = 0; burst < BURSTS; burst++) {
-        sleep_us(GAP_US);
-        stuck += gangs(0) > 0.5;
-    }
-    std::printf("\nbursts of gangs mostly on one CPU: %d of %d (target 1%%) %s\n", stuck, BURSTS,
-                verdict(stuck * 100 <= BURSTS));
+    for (int trial = 0; trial < TRIALS; trial++)
+        stuck += gangs(0) > 1000;
+    std::printf("\ngangs left on one CPU for over 1 ms: %d of %d (target 5%%) %s\n", stuck, TRIALS,
+                verdict(stuck * 20 <= TRIALS));
 }
 
 void compare_idle(const Field &field)
