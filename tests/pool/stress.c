@@ -115,6 +115,10 @@ static void count(void *total, size_t begin, size_t end, unsigned worker)
 
 static void run_child(void)
 {
+#ifdef __SANITIZE_THREAD__
+    /* ThreadSanitizer does not lock its allocator across a fork, so a busy parent's child can deadlock. */
+    return;
+#endif
     pid_t child = fork();
     if (child == 0) {
         size_t total = 0;
@@ -140,6 +144,7 @@ static void *keep_running(void *arg)
 
 int main(void)
 {
+    alarm(200); /* ends a hang, which would otherwise block the test that reads the output */
     allot_interpreter *interpreter;
     require(allot_join(NULL, &member) == 0 && allot_pool_new(member, &pool) == 0 &&
                 allot_queue_new(pool, 0, &queues[0]) == 0 &&
