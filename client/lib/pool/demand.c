@@ -84,9 +84,9 @@ static void report_if_idle(uint32_t lead)
 
 /* What the watcher carries from one look to the next. */
 struct watch {
-    uint64_t tick, window_ends;
+    uint64_t tick, window_ends, version;
     uint32_t lead, lead_at_window; /* team.lead at the last look, and when the window began */
-    unsigned grant;                /* the last for which workers have been woken */
+    unsigned grant;                /* with `version`, the last for which workers have been woken */
 };
 
 static void review(struct watch *watch, bool waited_a_tick)
@@ -150,7 +150,9 @@ static bool wait_for_next_look(struct watch *watch, bool is_reported, uint64_t f
 {
     uint64_t version = member_version(team.member);
     unsigned grant = team_grant();
-    bool is_settled = is_reported && watch->grant == grant;
+    /* The version shows a grant that fell and rose again between two looks, which parks workers too. */
+    bool has_changed = grant != watch->grant || version != watch->version;
+    bool is_settled = is_reported && !has_changed;
     bool has_workers = team_highest_awake() || atomic_load(&team.active_pools);
     if (is_settled && !has_workers && alarm_timer >= 0 && watch->tick > first_tick) {
         bool rang = wait_for_alarm(version);
@@ -164,13 +166,13 @@ static bool wait_for_next_look(struct watch *watch, bool is_reported, uint64_t f
     bool timed_out = clock_now() - began >= timeout;
     watch->tick = timed_out ? MIN(2 * watch->tick, LONGEST_TICK) : first_tick;
     /* A caller between two items wakes workers sooner, and knows which CPU to avoid, so it gets a tick. */
-    if (timed_out && grant > watch->grant) {
+    if (timed_out && has_changed) {
+        watch->grant = grant;
+        watch->version = version;
         if (team_has_open_loop() || atomic_load(&team.active_pools))
             wake_one_worker(team_allowed());
         demand_queues.wake_workers();
     }
-    if (timed_out || grant < watch->grant)
-        watch->grant = grant;
     return timed_out;
 }
 
@@ -178,7 +180,7 @@ static void watch_while_busy(void)
 {
     pthread_mutex_lock(&lock);
     uint32_t lead = atomic_load(&team.lead);
-    struct watch watch = {watcher.first_tick, clock_now() + PEAK_WINDOW, lead, lead, 1};
+    struct watch watch = {watcher.first_tick, clock_now() + PEAK_WINDOW, 0, lead, lead, 1};
     while (watcher.demand && !watcher.stopping) {
         bool is_reported = watcher.applied == team_grant() && !watcher.unsent;
         uint64_t first_tick = watcher.first_tick;
