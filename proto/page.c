@@ -3,18 +3,35 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "common/sys/file.h"
+#include "common/sys/text.h"
+
 _Static_assert(sizeof(struct grant_page) <= PAGE_BYTES, "a grant fits its page");
 _Static_assert(offsetof(struct grant_page, placements) == 128, "the gap fills two cache lines");
 _Static_assert(sizeof(struct report) <= PIPE_BUF, "a report is written atomically");
 
+_Atomic uint64_t page_clock_offset;
+
+void page_read_clock_offset(void)
+{
+    char text[128], *rest = text + strlen("monotonic");
+    if (file_read(text, sizeof text, "/proc/self/timens_offsets") <= 0 ||
+        !text_starts_with(text, "monotonic"))
+        return;
+    uint64_t seconds = (uint64_t)strtoll(rest, &rest, 10);
+    page_clock_offset = seconds * SECOND + strtoull(rest, NULL, 10);
+}
+
 const struct grant_page *page_map(int fd)
 {
     struct stat status;
+    page_read_clock_offset();
     if (fstat(fd, &status) < 0 || status.st_size < PAGE_BYTES)
         return NULL;
     const struct grant_page *page = mmap(NULL, PAGE_BYTES, PROT_READ, MAP_SHARED | MAP_POPULATE, fd, 0);

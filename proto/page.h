@@ -42,7 +42,7 @@ struct grant_page {
     uint32_t magic;
     uint32_t version;
     _Atomic uint64_t word;       /* threads << 48 | guaranteed << 32 | generation */
-    _Atomic uint64_t lease_ends; /* on clock_coarse(); loans are void from then on */
+    _Atomic uint64_t lease_ends; /* a page_time(); loans are void from then on */
     _Atomic uint32_t flags;
     _Atomic uint32_t job_moves;    /* in a job's first process: counts changes to its members' steady sets */
     _Atomic uint32_t job_arrivals; /* changes when another process enters its job */
@@ -100,9 +100,19 @@ static inline bool page_has(const struct grant_page *page, enum page_flag flag)
     return atomic_load_explicit(&page->flags, memory_order_relaxed) & flag;
 }
 
+/* How far this process's time namespace is ahead. page_map() reads it, and so must a page's writer. */
+extern _Atomic uint64_t page_clock_offset __attribute__((visibility("hidden")));
+void page_read_clock_offset(void);
+
+/* A monotonic time as the first time namespace has it, which is the clock that all processes can agree on. */
+static inline uint64_t page_time(uint64_t own_time)
+{
+    return own_time - atomic_load_explicit(&page_clock_offset, memory_order_relaxed);
+}
+
 static inline bool page_leased(const struct grant_page *page)
 {
-    return clock_coarse() < atomic_load_explicit(&page->lease_ends, memory_order_relaxed);
+    return page_time(clock_coarse()) < atomic_load_explicit(&page->lease_ends, memory_order_relaxed);
 }
 
 /* One load, and a look at the coarse clock only while there is a loan. */

@@ -34,6 +34,7 @@ static const struct field request_fields[] = {
     {FIELD(environment), VARIABLES},
     {FIELD(device_nodes), DEVICE_NODES},
     {FIELD(affinity), CPUS},
+    {FIELD(inherits_affinity), FLAG},
     {FIELD(launcher), LAUNCHER},
     {FIELD(ranks), NUMBER, 1, MAX_RANKS},
     {FIELD(threads), NUMBER, 1, MAX_THREADS},

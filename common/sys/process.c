@@ -20,7 +20,8 @@ int process_parse_stat(char *text, struct process_stat *stat)
         REAPED_USER = 16,
         REAPED_SYSTEM = 17,
         THREADS = 20,
-        STARTED = 22
+        STARTED = 22,
+        CPU = 39
     }; /* as proc(5) numbers them */
     /* The name before it may hold anything, parentheses included. */
     char *rest = strrchr(text, ')');
@@ -30,12 +31,13 @@ int process_parse_stat(char *text, struct process_stat *stat)
     snprintf(stat->name, sizeof stat->name, "%.*s", (int)(rest - name), name);
     stat->state = rest[2];
     rest += 3;
-    uint64_t fields[STARTED + 1];
-    for (int field = PARENT; field <= STARTED; field++)
+    uint64_t fields[CPU + 1];
+    for (int field = PARENT; field <= CPU; field++)
         fields[field] = strtoull(rest, &rest, 10);
     stat->parent = (pid_t)fields[PARENT];
     stat->forked_only = fields[FLAGS] & 0x40; /* the kernel's PF_FORKNOEXEC */
     stat->threads = fields[THREADS];
+    stat->cpu = fields[CPU];
     stat->started = fields[STARTED];
     stat->reaped_cpu = (fields[REAPED_USER] + fields[REAPED_SYSTEM]) * (SECOND / sysconf(_SC_CLK_TCK));
     return 0;
@@ -45,6 +47,13 @@ int process_read_stat(pid_t pid, struct process_stat *stat)
 {
     char text[STAT_TEXT_SIZE];
     ssize_t length = file_read(text, sizeof text, "/proc/%d/stat", pid);
+    return length < 0 ? (int)length : process_parse_stat(text, stat);
+}
+
+int thread_read_stat(pid_t thread, struct process_stat *stat)
+{
+    char text[STAT_TEXT_SIZE];
+    ssize_t length = file_read(text, sizeof text, "/proc/%d/task/%d/stat", thread, thread);
     return length < 0 ? (int)length : process_parse_stat(text, stat);
 }
 
@@ -67,17 +76,27 @@ void pid_list_add(struct pid_list *list, pid_t pid)
     list->pids[list->count++] = pid;
 }
 
-void process_list_threads(pid_t pid, struct pid_list *threads)
+static void list_numbered(const char *path, struct pid_list *list)
 {
-    char path[32];
-    sprintf(path, "/proc/%d/task", pid);
     DIR *directory = opendir(path);
     if (!directory)
         return;
     for (const struct dirent *entry; (entry = readdir(directory));)
-        if (entry->d_name[0] != '.')
-            pid_list_add(threads, (pid_t)strtol(entry->d_name, NULL, 10));
+        if (entry->d_name[0] >= '1' && entry->d_name[0] <= '9')
+            pid_list_add(list, (pid_t)strtol(entry->d_name, NULL, 10));
     closedir(directory);
+}
+
+void process_list_all(struct pid_list *processes)
+{
+    list_numbered("/proc", processes);
+}
+
+void process_list_threads(pid_t pid, struct pid_list *threads)
+{
+    char path[32];
+    sprintf(path, "/proc/%d/task", pid);
+    list_numbered(path, threads);
 }
 
 void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children)

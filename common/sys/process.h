@@ -9,6 +9,7 @@ struct process_stat {
     char name[16], state; /* as ps shows them */
     pid_t parent;
     unsigned threads;
+    unsigned cpu;        /* the one that it ran on last */
     bool forked_only;    /* it has not called exec since it was forked */
     uint64_t started;    /* in clock ticks since boot; with the pid, it names one process */
     uint64_t reaped_cpu; /* nanoseconds used by children that it has waited for */
@@ -19,6 +20,7 @@ enum { STAT_TEXT_SIZE = 1024 };
 /* From /proc/PID/stat, or its text. They return 0 or -errno. */
 int process_parse_stat(char *text, struct process_stat *stat);
 int process_read_stat(pid_t pid, struct process_stat *stat);
+int thread_read_stat(pid_t thread, struct process_stat *stat);
 
 /* Nanoseconds since it started. */
 uint64_t process_age(const struct process_stat *stat);
@@ -32,6 +34,7 @@ struct pid_list {
 void pid_list_add(struct pid_list *list, pid_t pid);
 
 /* These append. A process that has ended has no threads and no children. */
+void process_list_all(struct pid_list *processes);
 void process_list_threads(pid_t pid, struct pid_list *threads);
 void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children);
 

@@ -102,13 +102,33 @@ static unsigned count_to_export(const struct ledger *ledger, const struct proces
     return ranks || !terms->script ? granted : 0;
 }
 
+/* The NUMA node of a rank's home, if that lies on one of several. Any other member's home may move or grow,
+ * and a process can change the preference of only one thread. */
+static json_t *preferred_numa(const struct ledger *ledger, const struct process *process)
+{
+    const struct node *node = ledger->machine.node;
+    if (!process_binds(ledger, process) || (process->facts.device < 0 && process->facts.identity.rank < 0) ||
+        node->domains[0].numa == node->domains[node->domain_count - 1].numa)
+        return NULL;
+    struct core_list home = grant_of(ledger, process)->home;
+    int numa = -1;
+    for (unsigned i = 0; i < home.count; i++) {
+        int its = node->domains[node->cores[home.cores[i]].domain].numa;
+        if (i && its != numa)
+            return NULL;
+        numa = its;
+    }
+    return numa >= 0 ? json_integer(numa) : NULL;
+}
+
 /* A guest gets no FIFO, and only a provisional one gets the page. Returns whether the client has the reply.
  */
 static bool send_reply(const struct join *join, struct process *process, unsigned threads, unsigned available,
                        unsigned fd_count, bool guest)
 {
     struct ledger *ledger = &join->broker->ledger;
-    char id[JOB_ID_SIZE];
+    char id[JOB_ID_SIZE], affinity[CPUSET_TEXT_SIZE];
+    cpuset_format(&process->record.terms.affinity, affinity);
     fd_count = join->with_pages ? fd_count : 0;
     int error = fd_count ? store_open_for_client(&ledger->store, &process->stored) : 0;
     if (error)
@@ -117,9 +137,10 @@ static bool send_reply(const struct join *join, struct process *process, unsigne
         !error &&
         call_reply_with_fds(
             join->call,
-            json_pack("{s:s, s:i, s:i, s:i, s:s, s:o*}", "version", ALLOT_VERSION, "threads", threads,
-                      "available", available, "processors", ledger->machine.node->processors, "job_id",
-                      job_id_format(process->job->id, id), "guest", guest ? json_true() : NULL),
+            json_pack("{s:s, s:i, s:i, s:i, s:s, s:o*, s:s*, s:o*}", "version", ALLOT_VERSION, "threads",
+                      threads, "available", available, "processors", ledger->machine.node->processors,
+                      "job_id", job_id_format(process->job->id, id), "guest", guest ? json_true() : NULL,
+                      "affinity", *affinity ? affinity : NULL, "numa", preferred_numa(ledger, process)),
             process->stored.for_client, fd_count);
     stored_finish_join(&process->stored);
     return sent;

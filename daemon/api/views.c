@@ -171,12 +171,35 @@ static void view_grant(struct member_view *view, const struct ledger *ledger, un
     view->threads = grant->guaranteed + grant->lent.count;
 }
 
+/* The CPUs of busy neighbours' homes on which a member runs, although its grant does not have them. */
+static void view_intrusion(struct member_view *view, const struct ledger *ledger,
+                           const struct process *process)
+{
+    const float busy = 0.25F; /* in CPUs */
+    const struct roster *roster = &ledger->roster;
+    struct cpuset outside = process->masks.outside;
+    cpuset_and(&outside, &view->mask);
+    cpuset_subtract(&outside, &view->cpus);
+    if (!cpuset_count(&outside))
+        return;
+    for (unsigned i = 0; i < roster->count; i++) {
+        const struct member *owner = &roster->members[i];
+        if (!owner->reserved && owner->process != process &&
+            owner->process->meter.use + owner->process->meter.waiting >= busy)
+            node_add_cpus(ledger->machine.node, roster->policy.grants[i].home, &outside, &view->intrudes);
+    }
+}
+
 static void view_activity(struct member_view *view, const struct ledger *ledger,
                           const struct process *process)
 {
     const struct report *report = &process->activity.last_report;
     view->mode = mode_of(process);
     view->bound = process_binds(ledger, process);
+    view->helper_gone = process->masks.helper_is_gone;
+    if (!ledger->machine.topology_path)
+        masks_now(&process->masks, process->pid, &view->mask);
+    view_intrusion(view, ledger, process);
     view->applied = report->kind >= REPORT_APPLIED ? (int)report->applied : -1;
     view->cpu_use = process->meter.use;
     view->cpu_wait = process->meter.waiting;
@@ -222,21 +245,28 @@ static json_t *optional(int number)
     return number >= 0 ? json_integer(number) : NULL;
 }
 
+static json_t *cpus_if_any(const struct cpuset *cpus)
+{
+    return cpuset_count(cpus) ? cpus_text(cpus) : NULL;
+}
+
 json_t *view_encode_member(const void *member_view)
 {
     const struct member_view *view = member_view;
     char id[JOB_ID_SIZE];
     return json_pack(
         "{s:i, s:I, s:s, s:s, s:s, s:o*, s:[s*], s:s, s:s*, s:i, s:i, s:i, s:o*, s:o, s:o, s:o, s:b,"
+        " s:o*, s:o*, s:o*,"
         " s:f, s:f, s:f, s:f, s:f, s:f, s:f, s:o*, s:o*}",
         "pid", view->pid, "uid", (json_int_t)view->uid, "job", view->name, "job_id",
         job_id_format(view->job, id), "command", view->command, "rank", optional(view->rank), "devices",
         *view->device ? view->device : NULL, "mode", view->mode, "note", *view->note ? view->note : NULL,
         "budget", view->budget, "loan", view->loan, "threads", view->threads, "applied",
         optional(view->applied), "cpus", cpus_text(&view->cpus), "home", cpus_text(&view->home), "lent",
-        cpus_text(&view->lent), "bound", view->bound, "cpu_use", rounded(view->cpu_use), "cpu_wait",
-        rounded(view->cpu_wait), "seconds", rounded(view->seconds), "cpu_seconds", rounded(view->cpu_seconds),
-        "wait_seconds", rounded(view->wait_seconds), "loan_seconds", rounded(view->loan_seconds),
-        "saturated_seconds", rounded(view->saturated_seconds), "work", work_encode(&view->work),
-        "work_seconds", work_encode(&view->work_seconds));
+        cpus_text(&view->lent), "bound", view->bound, "mask", cpus_if_any(&view->mask), "intrudes",
+        cpus_if_any(&view->intrudes), "helper_gone", view->helper_gone ? json_true() : NULL, "cpu_use",
+        rounded(view->cpu_use), "cpu_wait", rounded(view->cpu_wait), "seconds", rounded(view->seconds),
+        "cpu_seconds", rounded(view->cpu_seconds), "wait_seconds", rounded(view->wait_seconds),
+        "loan_seconds", rounded(view->loan_seconds), "saturated_seconds", rounded(view->saturated_seconds),
+        "work", work_encode(&view->work), "work_seconds", work_encode(&view->work_seconds));
 }

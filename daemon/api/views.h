@@ -26,10 +26,10 @@ struct member_view {
     int rank, applied; /* -1: unknown */
     const char *mode;
     unsigned budget, loan, threads;
-    bool bound;
+    bool bound, helper_gone;
     char name[NAME_SIZE], device[sizeof((struct pci_function *)0)->address], command[TEXT_SIZE],
         note[TEXT_SIZE];
-    struct cpuset cpus, home, lent;
+    struct cpuset cpus, home, lent, mask, intrudes;
     double cpu_use, cpu_wait, seconds, cpu_seconds, wait_seconds, loan_seconds, saturated_seconds;
     struct work work, work_seconds;
 };

@@ -109,6 +109,7 @@ bool process_follow_limits(struct ledger *ledger, struct process *process)
     return changed;
 }
 
+/* A client goes by its mark, which misses the masks of pool workers and of a move that is under way. */
 static bool was_set_by_allot(const struct process *parent, const struct cpuset *affinity)
 {
     const struct placement *placements = page_of(parent)->placements;
@@ -129,7 +130,8 @@ void process_inherit(struct ledger *ledger, struct process *process, const struc
         terms->elastic |= parents->elastic && terms->kind == REQUEST_FOUND;
         /* A rank that the helper found may have pinned a thread since it started, so its job's affinity
          * stands. */
-        if (terms->kind == REQUEST_FOUND || was_set_by_allot(parent, &terms->affinity))
+        if (terms->kind == REQUEST_FOUND || process->request.inherits_affinity ||
+            was_set_by_allot(parent, &terms->affinity))
             terms->affinity = parents->affinity;
     }
     struct cgroup_limits cgroups;

@@ -11,6 +11,7 @@
 #include "daemon/ledger/store.h"
 #include "daemon/ledger/users.h"
 #include "daemon/node/machine.h"
+#include "daemon/node/masks.h"
 #include "daemon/node/meter.h"
 #include "daemon/policy/activity.h"
 
@@ -49,6 +50,7 @@ struct process {
     int member; /* its index, or -1 */
 
     struct meter meter;
+    struct masks masks;
     struct activity activity;
     struct published {
         unsigned budget, report_kind;

@@ -249,7 +249,8 @@ static void on_timer(uv_timer_t *timer)
         next = ledger_next(process);
         if (checks)
             keep_files(monitor, process);
-        atomic_store_explicit(&page_of(process)->lease_ends, now + LEASE_TIME, memory_order_relaxed);
+        atomic_store_explicit(&page_of(process)->lease_ends, page_time(now) + LEASE_TIME,
+                              memory_order_relaxed);
         if (!uv_is_active((uv_handle_t *)&process->watch->reports)) {
             uv_poll_start(&process->watch->reports, UV_READABLE, on_reports);
             read_reports(monitor, process);
@@ -313,6 +314,7 @@ void monitor_restore(struct monitor *monitor)
 void monitor_init(struct monitor *monitor, uv_loop_t *loop, struct ledger *ledger)
 {
     monitor->ledger = monitor->publisher.ledger = ledger;
+    page_read_clock_offset();
     sampler_init(&monitor->sampler, ledger);
     uv_timer_init(loop, &monitor->timer);
     monitor->timer.data = monitor;

@@ -64,8 +64,8 @@ static void publish(const struct publisher *publisher, struct process *process)
     /* A busy pool keeps reading this cache line, so a needless store to it delays the grant. */
     if (page->flags != flags)
         atomic_store_explicit(&page->flags, flags, memory_order_relaxed);
-    if (page->lease_ends < now + LEASE_TIME / 2)
-        atomic_store_explicit(&page->lease_ends, now + LEASE_TIME, memory_order_relaxed);
+    if (page->lease_ends < page_time(now) + LEASE_TIME / 2)
+        atomic_store_explicit(&page->lease_ends, page_time(now) + LEASE_TIME, memory_order_relaxed);
     page_publish(page, threads, grant.guaranteed, &placement);
 
     activity_granted(&process->activity, threads, grant.lent.count, now);
@@ -78,6 +78,14 @@ static void publish(const struct publisher *publisher, struct process *process)
         announce(publisher, process, MEMBER_LEFT);
 }
 
+static void count_arrivals(struct job *job)
+{
+    struct process *process;
+    TAILQ_FOREACH(process, &job->processes, in_job)
+        if (page_of(process)->job_arrivals != job->arrivals)
+            atomic_store_explicit(&page_of(process)->job_arrivals, job->arrivals, memory_order_relaxed);
+}
+
 void publish_counts(const struct publisher *publisher, struct process *process)
 {
     const struct roster *roster = &publisher->ledger->roster;
@@ -88,19 +96,23 @@ void publish_counts(const struct publisher *publisher, struct process *process)
             roster->members[i].process->activity.threads != grant->guaranteed + grant->lent.count)
             publish(publisher, roster->members[i].process);
     }
-    if (process)
-        publish(publisher, process);
+    if (!process)
+        return;
+    publish(publisher, process);
+    /* A newcomer moves itself as soon as it has its reply, and its helper must not take that for a slip. */
+    count_arrivals(process->job);
 }
 
-/* A helper sleeps on the page of the process that it was started for. */
+/* A helper sleeps on the page of the process that it was started for, and once that has ended, on any other.
+ */
 static void wake_helpers(struct job *job)
 {
     struct process *process;
-    TAILQ_FOREACH(process, &job->processes, in_job) {
-        atomic_store_explicit(&page_of(process)->job_arrivals, job->arrivals, memory_order_relaxed);
-        if (process->record.terms.kind == REQUEST_RUN)
+    bool has_launch = TAILQ_FIRST(&job->processes)->record.terms.kind == REQUEST_RUN;
+    count_arrivals(job);
+    TAILQ_FOREACH(process, &job->processes, in_job)
+        if (process->record.terms.kind == REQUEST_RUN || (!has_launch && process->request.job))
             page_announce_move(page_of(process));
-    }
     job->moved = false;
 }
 

@@ -18,12 +18,24 @@ static bool is_in_ledger(void *ledger, pid_t pid)
     return ledger_find(ledger, pid) != NULL;
 }
 
+static void survey_masks(const struct ledger *ledger, struct process *process, uint64_t now)
+{
+    struct masks *masks = &process->masks;
+    if (process->member < 0 || now - masks->read_at < SURVEY_PERIOD)
+        return;
+    masks->read_at = now;
+    masks_check_helper(masks, process->pid);
+    if (!ledger->machine.topology_path)
+        masks_read(masks, &process->meter, &page_placement(page_of(process))->cpus);
+}
+
 static void survey(struct ledger *ledger, struct process *process, pid_t last_pid)
 {
     struct meter *meter = &process->meter;
     /* Its cost is CPU time: on a busy node, the time that passes is mostly other processes'. */
     uint64_t start = clock_now(), cpu_before = clock_read(CLOCK_THREAD_CPUTIME_ID);
     meter_survey(meter, process->pid, is_in_ledger, ledger, start);
+    survey_masks(ledger, process, start);
     if (process_follow_limits(ledger, process))
         ledger_changed(ledger, CHANGE_MEMBERS);
     meter->survey_cost = clock_read(CLOCK_THREAD_CPUTIME_ID) - cpu_before;

@@ -64,7 +64,8 @@ evaluate. Both start the user's own daemon if there is no system one.
 *status*
 	Shows devices, jobs and members. It flags members that run more than twice
 	their grant (overuse), get less than three quarters of what they want of it
-	(starved), or keep a count above their budget (above_budget). _user_ is a
+	(starved), keep a count above their budget (above_budget), run on a busy
+	member's home (intruding), or have lost their helper (helper_gone). _user_ is a
 	name or a uid, _job_ an id, a name or a pid, and _device_ an index or a PCI
 	address.
 

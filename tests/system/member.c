@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -56,6 +57,36 @@ static long work(void)
     pthread_t thread;
     int error = allot_pool_new(member, &pool);
     return error ? error : pthread_create(&thread, NULL, loop_for_ever, pool);
+}
+
+static _Atomic pid_t offspring;
+
+static void *note_id_and_sleep(void *unused)
+{
+    offspring = (pid_t)syscall(SYS_gettid);
+    for (;;)
+        pause();
+    return unused;
+}
+
+static void start_thread_on_worker(void *started, size_t begin, size_t end, unsigned worker)
+{
+    (void)begin, (void)end;
+    pthread_t thread;
+    if (worker && !atomic_exchange((atomic_bool *)started, true))
+        pthread_create(&thread, NULL, note_id_and_sleep, NULL);
+    compute_for(100000);
+}
+
+/* The id of a thread that one of a pool's workers has started. */
+static long start_offspring(void)
+{
+    allot_pool *pool;
+    atomic_bool started = false;
+    int error = allot_pool_new(member, &pool);
+    while (!error && !offspring)
+        allot_for(pool, 256, start_thread_on_worker, &started);
+    return error ? error : offspring;
 }
 
 /* The count in a child that joins, and leaves as often as it can. */
@@ -175,6 +206,8 @@ static long obey(const char *command, unsigned number)
         return work();
     if (strcmp(command, "fork") == 0 || strcmp(command, "exec") == 0)
         return count_in_child(*command == 'e');
+    if (strcmp(command, "offspring") == 0)
+        return start_offspring();
     if (strcmp(command, "linger") == 0)
         return leave_child_behind();
 

@@ -1,14 +1,18 @@
 """Ranks found in a job's process tree, and bound to this machine's real CPUs."""
 
 import contextlib
+import json
 import os
+import re
+import signal
 import sys
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
 from support import topology
-from support.harness import ALLOT, MEMBER, cpu_list, on_device, wait_until
+from support.binding import guard_of, helper_of, threads_of, wait_for_masks
+from support.harness import ALLOT, MEMBER, cpu_list, is_running, on_device, wait_until
 
 EVERY_CPU = os.sched_getaffinity(0)
 RANKS = "for rank in 0 1; do LOCAL_RANK=$rank LOCAL_WORLD_SIZE=2 {} & done; wait"
@@ -48,10 +52,6 @@ def ranks_of(bed, count):
 
 def home_of(bed, pid):
     return cpu_list(wait_until(lambda: bed.member(pid))["home"])
-
-
-def wait_for_masks(cpus, *threads):
-    wait_until(lambda: all(os.sched_getaffinity(thread) == cpus for thread in threads), timeout=10)
 
 
 def family(bed, *prefix):
@@ -216,6 +216,254 @@ def test_a_child_that_cannot_be_bound_does_not_hold_up_the_rest(machine):
     assert os.sched_getaffinity(foreign) == EVERY_CPU
     neighbour.kill()
     wait_for_masks(EVERY_CPU, job.pid)
+
+
+def allowed(status):
+    """The CPUs in what `grep Cpus_allowed_list` has printed."""
+    return cpu_list(status.split()[-1])
+
+
+def test_a_native_program_starts_on_its_home(machine):
+    machine.join()
+    for _ in range(10):
+        result = machine.run(ALLOT, "run", "--", "grep", "Cpus_allowed_list", "/proc/self/status")
+        assert allowed(result.stdout) < EVERY_CPU
+
+
+def test_a_member_is_on_its_home_when_it_has_joined(machine):
+    """Its helper is stopped, so it has to move itself."""
+    script = machine.drive(ALLOT, "run", "--ranks", 2, "--", "sh", "-c", f'echo $$; "{MEMBER}"; :')
+    helper = helper_of(int(script.process.stdout.readline()))
+    os.kill(helper, signal.SIGSTOP)
+    try:
+        script.ask("rank", 1)
+        (member,) = machine.members()
+        assert all(
+            os.sched_getaffinity(thread) == cpu_list(member["home"]) for thread in threads_of(member["pid"])
+        )
+        assert cpu_list(member["home"]) < EVERY_CPU
+    finally:
+        os.kill(helper, signal.SIGCONT)
+
+
+def test_a_member_outside_any_job_keeps_its_mask(machine):
+    machine.join()
+    assert os.sched_getaffinity(machine.library_member().pid) == EVERY_CPU
+
+
+@pytest.mark.parametrize("start", ["sleep infinity", "setsid env -i /bin/sleep infinity"])
+@pytest.mark.parametrize("script_ends", [True, False])
+def test_a_process_that_is_left_behind_gets_every_cpu_back(machine, start, script_ends):
+    machine.join()
+    script = f"grep Cpus_allowed_list /proc/self/status; ({start} & echo $!); read go"
+    job = machine.start(ALLOT, "run", "--", "sh", "-c", script, stdin=PIPE, stdout=PIPE)
+    assert allowed(job.stdout.readline()) < EVERY_CPU
+    stray = int(job.stdout.readline())
+    try:
+        helper = helper_of(stray)
+        if script_ends:
+            job.stdin.close()
+        wait_for_masks(EVERY_CPU, stray)
+    finally:
+        os.kill(stray, signal.SIGKILL)
+    guard = guard_of(helper)
+    job.stdin.close()
+    wait_until(lambda: not is_running(helper) and not is_running(guard))
+
+
+def test_a_process_that_is_left_behind_stays_within_its_users_affinity(machine):
+    cpu = max(EVERY_CPU)
+    script = "sleep infinity & echo $!"
+    job = machine.start("taskset", "-c", cpu, ALLOT, "run", "--", "sh", "-c", script, stdout=PIPE)
+    stray = int(job.stdout.readline())
+    os.kill(helper_of(stray), signal.SIGKILL)
+    wait_until(lambda: helper_of(stray) == 0)
+    assert os.sched_getaffinity(stray) == {cpu}
+
+
+def test_a_server_that_joins_after_its_launch_has_ended_is_bound(machine):
+    """As Ray's actors do, after `ray start` has returned."""
+    neighbour = machine.join()
+    server = machine.drive(ALLOT, "run", "--", "sh", "-c", f'exec 3<&0; "{MEMBER}" <&3 & echo $!')
+    pid = int(server.process.stdout.readline())
+    try:
+        server.process.wait()
+        wait_for_masks(EVERY_CPU, pid)
+        server.ask("join")
+        wait_for_masks(home_of(machine, pid), pid)
+        assert home_of(machine, pid) < EVERY_CPU
+        neighbour.kill()
+        wait_for_masks(EVERY_CPU, pid)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+def test_a_job_whose_helper_is_killed_gets_every_cpu_back(machine, ending):
+    machine.join()
+    job, started = family(machine, ALLOT, "run", "--")
+    wait_for_masks(home_of(machine, job.pid), job.pid, *started)
+    helper = helper_of(job.pid)
+    first_guard = guard_of(helper)
+    os.kill(first_guard, signal.SIGKILL)
+    guard = wait_until(lambda: (guard := guard_of(helper)) != first_guard and guard)
+    os.kill(guard, signal.SIGTERM)
+    os.kill(helper, ending)
+    wait_for_masks(EVERY_CPU, job.pid, *started)
+    wait_until(lambda: not is_running(guard))
+
+
+def kill_helper_and_guard(pid):
+    helper = helper_of(pid)
+    guard = guard_of(helper)
+    for process, number in (helper, signal.SIGSTOP), (guard, signal.SIGKILL), (helper, signal.SIGKILL):
+        os.kill(process, number)
+
+
+def test_a_member_takes_every_cpu_back_when_its_helpers_guard_is_killed_too(machine):
+    machine.join()
+    member = machine.drive(ALLOT, "run", "--", MEMBER)
+    member.ask("join")
+    child = member.ask("linger")
+    wait_for_masks(home_of(machine, member.pid), member.pid, child)
+    kill_helper_and_guard(member.pid)
+    wait_for_masks(EVERY_CPU, *threads_of(member.pid), child)
+
+
+def test_an_inherited_mask_is_not_taken_for_the_users(machine):
+    """Nothing of the job that bound it is left in the ledger, or anywhere else."""
+    neighbour = machine.join()
+    job = machine.drive(ALLOT, "run", "--", "sh", "-c", f'read go; exec 3<&0; "{MEMBER}" <&3 & echo $!')
+    wait_for_masks(home_of(machine, job.pid), job.pid)
+    kill_helper_and_guard(job.pid)
+    pid = job.ask("go")
+    try:
+        neighbour.kill()
+        wait_until(lambda: not machine.members())
+        assert os.sched_getaffinity(pid) < EVERY_CPU
+        job.ask("join")
+        assert home_of(machine, pid) == EVERY_CPU
+    finally:
+        os.kill(pid, signal.SIGKILL)
+
+
+def test_taskset_inside_a_job_confines_a_member(machine):
+    cpu = max(EVERY_CPU)
+    job = machine.drive(ALLOT, "run", "--", "sh", "-c", f'taskset -c {cpu} "{MEMBER}"; :')
+    for command in "join", "load":
+        job.ask(command)
+        (member,) = machine.members()
+        assert cpu_list(member["cpus"]) == os.sched_getaffinity(member["pid"]) == {cpu}
+
+
+@pytest.mark.parametrize("offset", [-5, 10**6])
+@pytest.mark.parametrize("shifted", ["job", "daemon"])
+def test_leases_hold_across_time_namespaces(bed, shifted, offset):
+    unshare = ("unshare", "--time", f"--monotonic={offset}")
+    if "monotonic" not in bed.run(*unshare, "cat", "/proc/self/timens_offsets").stdout:
+        pytest.skip("needs time namespaces")
+    bed.start_node(wrapper=unshare if shifted == "daemon" else ())
+    member = bed.drive(*(unshare if shifted == "job" else ()), MEMBER, env=on_device(0))
+    member.ask("join")
+    member.ask("work")
+    wait_until(lambda: member.ask("threads") > 6)
+    bed.pause_daemon()
+    wait_until(lambda: member.ask("threads") == 6, timeout=4)
+
+
+def test_a_thread_that_restores_a_saved_mask_follows_again(machine):
+    """NCCL narrows its caller for a while, and the member's CPUs may change meanwhile."""
+    job, (thread, child) = family(machine, ALLOT, "run", "--")
+    for narrowed in job.pid, thread:
+        os.sched_setaffinity(narrowed, {max(EVERY_CPU)})
+    neighbour = machine.join()
+    home = home_of(machine, job.pid)
+    wait_for_masks(home, child)
+    for narrowed in job.pid, thread:
+        os.sched_setaffinity(narrowed, EVERY_CPU)
+    wait_for_masks(home, job.pid, thread)
+    neighbour.kill()
+    wait_for_masks(EVERY_CPU, job.pid, thread, child)
+    os.sched_setaffinity(thread, home)
+    wait_for_masks(EVERY_CPU, thread)
+
+
+def test_a_thread_that_a_pool_task_started_follows(machine):
+    member = machine.drive(ALLOT, "run", "--", MEMBER)
+    member.ask("join")
+    thread = member.ask("offspring")
+    assert Path(f"/proc/{member.pid}/task/{thread}/comm").read_text().startswith("allot-w:")
+    neighbour = machine.join()
+    wait_for_masks(home_of(machine, member.pid), thread)
+    neighbour.kill()
+    wait_for_masks(EVERY_CPU, thread)
+
+
+# Loads libgomp, which pins this thread if its variables say so. With arguments, it then starts that command.
+OPENMP = """
+import ctypes, subprocess, sys
+ctypes.CDLL("libgomp.so.1")
+print(0, flush=True)
+subprocess.run(sys.argv[1:]) if sys.argv[1:] else sys.stdin.read()
+"""
+
+
+def openmp_job(bed, *command, **variables):
+    job = bed.drive(ALLOT, "run", "--", sys.executable, "-c", OPENMP, *command, env=variables, stderr=PIPE)
+    job.process.stdout.readline()
+    return job
+
+
+def test_jobs_that_inherit_omp_proc_bind_do_not_stick_on_one_cpu(machine):
+    jobs = [openmp_job(machine, OMP_PROC_BIND="true") for _ in range(2)]
+    wait_until(lambda: all(os.sched_getaffinity(job.pid) <= home_of(machine, job.pid) for job in jobs))
+    assert not home_of(machine, jobs[0].pid) & home_of(machine, jobs[1].pid)
+
+
+def test_a_rank_is_not_confined_by_its_launchers_omp_proc_bind(machine):
+    job = openmp_job(machine, MEMBER, OMP_PROC_BIND="true")
+    assert len(os.sched_getaffinity(job.pid)) < len(EVERY_CPU)
+    job.ask("join")
+    (member,) = machine.members()
+    assert cpu_list(member["home"]) == os.sched_getaffinity(member["pid"]) == EVERY_CPU
+
+
+@pytest.mark.parametrize("cpu", sorted(EVERY_CPU)[:2])
+def test_cpus_that_the_user_lists_for_openmp_stand(machine, cpu):
+    machine.join()
+    job = openmp_job(machine, OMP_PLACES=f"{{{cpu}}}")
+    assert os.sched_getaffinity(job.pid) == {cpu} and not machine.member(job.pid)["bound"]
+    job.process.stdin.close()
+    assert job.process.stderr.read() == ""
+
+
+def shown(bed, pid):
+    status = json.loads(bed.run(ALLOT, "status", "--json", check=True).stdout)
+    return next(member for member in status["members"] if member["pid"] == pid)
+
+
+def test_status_and_explain_show_real_masks_and_flag_an_intruder(machine):
+    owner, unbound = (
+        machine.start(ALLOT, "run", *flags, "--", "md5sum", "/dev/zero") for flags in ([], ["--no-bind"])
+    )
+    wait_until(lambda: {member["pid"] for member in machine.members()} == {owner.pid, unbound.pid})
+    cpu = min(home_of(machine, owner.pid))
+    os.sched_setaffinity(unbound.pid, {cpu})
+    member = wait_until(lambda: "intruding" in (member := shown(machine, unbound.pid))["flags"] and member)
+    assert member["mask"] == member["intrudes"] == str(cpu) and cpu not in cpu_list(member["cpus"])
+    wait_until(lambda: "intruding" not in shown(machine, owner.pid)["flags"])
+    assert re.search(rf"(?m)^ *{unbound.pid} .* {cpu}$", machine.run(ALLOT, "status").stdout)
+    explained = machine.run(ALLOT, "explain", unbound.pid).stdout
+    assert re.search(rf"(?m)^CPUs +{cpu}$", explained) and "busy member's home" in explained
+
+
+@pytest.mark.parametrize("with_guard", [False, True])
+def test_status_flags_a_member_whose_helper_is_gone(machine, with_guard):
+    kept, lost = (machine.start(ALLOT, "run", "--", "sleep", "infinity") for _ in range(2))
+    wait_until(lambda: Path(f"/proc/{lost.pid}/comm").read_text() == "sleep\n" and machine.member(kept.pid))
+    kill_helper_and_guard(lost.pid) if with_guard else os.kill(helper_of(lost.pid), signal.SIGKILL)
+    wait_until(lambda: "helper_gone" in shown(machine, lost.pid)["flags"])
+    assert "helper_gone" not in shown(machine, kept.pid)["flags"]
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "client/cli/shared/cli.h"
+#include "common/rules/affinity.h"
 #include "common/rules/identity.h"
 #include "common/sys/clock.h"
 #include "common/sys/cpuset.h"
@@ -153,25 +154,6 @@ void findings_of_outsider(json_t *findings, pid_t pid, const struct member *memb
         find_distance(findings, pid, member->address, request);
 }
 
-static bool binds_threads(const char *assignment)
-{
-    static const char *const names[] = {"OMP_PROC_BIND=", "OMP_PLACES=", "GOMP_CPU_AFFINITY="};
-    static const char *const off[] = {"false", "none", "disabled"};
-    for (size_t i = 0; i < sizeof off / sizeof *off; i++)
-        if (strcasestr(assignment, off[i]))
-            return false;
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (text_starts_with(assignment, names[i]) && assignment[strlen(names[i])])
-            return true;
-    /* Its other words, such as "verbose", only modify one of these. */
-    static const char *const layouts[] = {"compact",  "scatter", "balanced",
-                                          "explicit", "logical", "physical"};
-    for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++)
-        if (text_starts_with(assignment, "KMP_AFFINITY=") && strcasestr(assignment, layouts[i]))
-            return true;
-    return false;
-}
-
 /* These outrank OMP_NUM_THREADS, and the daemon does not read them. */
 static bool overrides_count(const char *assignment, int budget)
 {
@@ -189,7 +171,7 @@ int findings_of_variables(json_t *findings, pid_t pid, int budget)
     for (size_t at = 0; at < length; at += strlen(block + at) + 1) {
         if (overrides_count(block + at, budget))
             add(findings, "count", "%s asks for more threads than its budget of %d", block + at, budget);
-        if (binds_threads(block + at))
+        if (openmp_binding_in(block + at) != OPENMP_FLOATS)
             add(findings, "binding",
                 "%s makes OpenMP pin its threads, and processes that inherit it can all pick "
                 "the same CPUs; unset it",

@@ -1,145 +1,166 @@
-/* Binding from outside. New threads and children inherit a mask, so there is work only when it changes. */
+/* Binding from outside. New threads and children inherit a mask, so most of the work comes when it changes.
+ *
+ * A process is marked before it is bound, and what cannot be marked is not bound. So every mask of allot's
+ * can be found again from its mark, by the helper (strays.c) or by its guard. */
 #include <stdlib.h>
 
 #include "client/cli/run/job.h"
-#include "common/sys/file.h"
-#include "common/sys/text.h"
+#include "common/rules/affinity.h"
 
 /* A thread that starts during one pass may have inherited the old mask. */
 enum { MAX_PASSES = 3 };
 
 struct move {
     struct job *job;
-    const struct tracked *tracked;
-    struct cpuset target;
-    struct pid_list pinned;
+    struct evidence evidence;
+    struct cpuset users, target; /* where threads may go at most, and where they are to go */
+    struct mark mark;            /* for a process that follows */
+    bool pool_places_itself;     /* liballot's workers follow loans too, faster than the helper could */
+    bool moved;
 };
 
-/* The kernel trims a mask to the cpuset, when it is set and whenever the cpuset changes. */
-static bool matches(const struct move *move, const struct cpuset *mask, const struct cpuset *given)
+/* False if the thread is to stay as it is. */
+static bool choose_mask(const struct move *move, const struct pin *pin, struct cpuset *mask)
 {
-    struct cpuset trimmed = *given;
-    cpuset_and(&trimmed, &move->job->widest);
-    return cpuset_equal(mask, given) || cpuset_equal(mask, &trimmed);
-}
-
-static bool is_pinned(const struct move *move, pid_t thread, const struct cpuset *mask)
-{
-    const struct job *job = move->job;
-    if (cpuset_equal(mask, &job->widest) || cpuset_equal(mask, &job->original))
+    if (pin && (pin->kind == PIN_EXACT || (pin->kind == PIN_OPENMP && cpuset_contains(&move->target, mask))))
         return false;
-    for (unsigned i = 0; i < job->pinned.count; i++)
-        if (job->pinned.pids[i] == thread)
-            return true;
-    /* A rank starts on whatever mask the process that started it had. */
-    bool first_move = !cpuset_count(&move->tracked->masks[1]);
-    for (const struct tracked *tracked = job->tracked; tracked; tracked = tracked->next)
-        if ((first_move || tracked == move->tracked) &&
-            (matches(move, mask, &tracked->masks[0]) || matches(move, mask, &tracked->masks[1])))
-            return false;
+    *mask = move->target;
+    if (pin && pin->kind == PIN_NODES) {
+        *mask = cpuset_intersects(mask, &pin->nodes) ? *mask : move->users;
+        cpuset_and(mask, &pin->nodes);
+    }
     return true;
 }
 
-/* liballot's workers follow loans too, faster than the helper could. */
-static bool places_itself(pid_t pid, pid_t thread)
+/* Returns whether the thread's mask is allot's to set. */
+static bool move_thread(struct move *move, pid_t pid, const struct mark *mark, pid_t thread)
 {
-    char name[32];
-    file_read(name, sizeof name, "/proc/%d/task/%d/comm", pid, thread);
-    /* A thread that a task starts inherits its worker's name, so the name carries the worker's own id. */
-    return text_starts_with(name, "allot-worker") ||
-           (text_starts_with(name, "allot-w:") &&
-            text_number(name + strlen("allot-w:"), INT32_MAX) == thread);
+    struct cpuset had, mask;
+    if (cpuset_get_affinity(thread, &had) < 0)
+        return false;
+    struct pin *pin = pins_judge(&move->job->pins, &move->evidence, pid, mark, thread, &had);
+    mask = had;
+    if (!choose_mask(move, pin, &mask))
+        return false;
+    if (cpuset_equal(&mask, &had) || (move->pool_places_itself && is_pool_worker(thread)) ||
+        cpuset_set_affinity(thread, &mask) < 0 || cpuset_get_affinity(thread, &mask) < 0)
+        return true;
+    move->moved |= !cpuset_equal(&mask, &had);
+    if (pin && pin->kind == PIN_NODES)
+        pin->mask = mark_hash(&mask);
+    return true;
 }
 
-static bool move_thread(struct move *move, pid_t pid, pid_t thread)
+static void move_process(struct move *move, pid_t pid, struct mark mark, const struct pid_list *threads)
 {
-    struct cpuset mask;
-    if (cpuset_get_affinity(thread, &mask) < 0)
-        return false;
-    if (is_pinned(move, thread, &mask)) {
-        pid_list_add(&move->pinned, thread);
-        return false;
-    }
-    return !matches(move, &mask, &move->target) && !places_itself(pid, thread) &&
-           cpuset_set_affinity(thread, &move->target) == 0;
+    bool follows = false;
+    for (unsigned i = 0; i < threads->count; i++)
+        follows |= move_thread(move, pid, &mark, threads->pids[i]);
+    struct mark now = move->mark;
+    now.mask = follows ? now.mask : 0;
+    if (now.mask != mark.mask || now.helper != mark.helper || now.confined != mark.confined)
+        mark_write(pid, &now);
 }
 
-static bool move_tree(struct move *move)
+static void move_tree(struct move *move, const struct tracked *tracked)
 {
-    bool moved = false;
-    for (struct tree_walk walk = tree_walk_start(move->tracked->pid); tree_walk_next(&walk);) {
-        if (walk.parent && job_find(move->job, walk.pid))
+    struct job *job = move->job;
+    for (struct tree_walk walk = tree_walk_start(tracked->pid); tree_walk_next(&walk);) {
+        struct mark mark;
+        mark_read(walk.pid, &mark);
+        if (job_is_foreign(job, &mark) || (walk.parent && job_find(job, walk.pid)))
             continue;
         tree_walk_enter(&walk);
-        for (unsigned i = 0; i < walk.threads.count; i++)
-            moved |= move_thread(move, walk.pid, walk.threads.pids[i]);
+        /* It may be the newcomer, which has just moved itself to its own home. */
+        if (walk.parent && mark.mask != move->mark.mask && job_has_newcomers(job)) {
+            job->sweep_is_due = true;
+            continue;
+        }
+        if (mark.helper == MARK_ABANDONED) {
+            mark.helper = job->helper;
+            if (!mark_write(walk.pid, &mark))
+                continue;
+        }
+        move_process(move, walk.pid, mark, &walk.threads);
     }
-    return moved;
 }
 
-/* The helper's own mask may be one that another helper gave its parent, so it asks for everything and sees
- * what the kernel leaves. */
-static void read_widest(struct job *job)
+/* What a member inherited or gave itself may come back, like any mask that the helper has given it. */
+static void note_present_mask(struct job *job, const struct tracked *tracked, const struct cpuset *mask)
 {
-    struct cpuset everything;
-    memset(&everything, 0xff, sizeof everything);
-    cpuset_set_affinity(0, &everything);
-    cpuset_get_affinity(0, &job->widest);
-    cpuset_set_affinity(0, &job->original);
+    struct mark mark;
+    if (mark_read(tracked->pid, &mark) && mark.mask == mark_hash(mask))
+        history_add(job->history, tracked->pid, mask, &tracked->affinity);
 }
 
-/* The helper of an enclosing job widens its tree when this job takes its place, and may do so late. */
-static bool was_widened(const struct job *job, const struct tracked *tracked, const struct cpuset *target)
-{
-    struct cpuset mask;
-    return tracked->pid == job->root && !cpuset_contains(target, &job->widest) &&
-           cpuset_get_affinity(tracked->pid, &mask) == 0 && cpuset_equal(&mask, &job->widest);
-}
-
-/* False if it is to be left as it is. */
-static bool choose_target(const struct job *job, const struct tracked *tracked, struct cpuset *target)
+bool job_bind(struct job *job, struct tracked *tracked, bool sweeps)
 {
     struct placement placement;
-    if (!tracked->page || !page_read_placement(tracked->page, &placement))
+    struct cpuset main_mask;
+    bool binds = tracked->page && page_has(tracked->page, PAGE_BINDS);
+    if ((binds && !page_read_placement(tracked->page, &placement)) ||
+        cpuset_get_affinity(tracked->pid, &main_mask) < 0)
         return false;
-    bool binds = page_has(tracked->page, PAGE_BINDS), ever_bound = false;
-    *target = binds ? placement.steady : page_has(tracked->page, PAGE_ENDED) ? job->original : placement.base;
-    for (const struct tracked *other = job->tracked; other; other = other->next)
-        ever_bound |= cpuset_count(&other->masks[0]) > 0;
-    return (binds || ever_bound) &&
-           (!cpuset_equal(target, &tracked->masks[0]) || was_widened(job, tracked, target));
-}
+    uint32_t target = binds ? mark_hash(&placement.steady) : 0;
+    bool changed = target != tracked->target;
+    if (!changed && !sweeps && mark_hash(&main_mask) == tracked->main_mask)
+        return false;
+    note_present_mask(job, tracked, &main_mask);
+    tracked->target = target;
+    tracked->main_mask = mark_hash(&main_mask);
+    if (!binds && !job->history->count)
+        return changed;
 
-/* Adds the threads found pinned in this move, and forgets those that have ended. */
-static void remember_pinned(struct job *job, const struct pid_list *found)
-{
-    struct pid_list kept = {0};
-    struct cpuset mask;
-    for (unsigned i = 0; i < job->pinned.count + found->count; i++) {
-        pid_t thread = i < found->count ? found->pids[i] : job->pinned.pids[i - found->count];
-        bool known = false;
-        for (unsigned k = 0; k < kept.count; k++)
-            known |= kept.pids[k] == thread;
-        if (!known && cpuset_get_affinity(thread, &mask) == 0 && !cpuset_equal(&mask, &job->original))
-            pid_list_add(&kept, thread);
+    struct move move = {
+        .job = job,
+        .evidence = {job->history, tracked->pid},
+        .users = affinity_as_mask(&tracked->affinity),
+        .mark = {job->helper, target, cpuset_count(&tracked->affinity) > 0},
+        .pool_places_itself = binds && page_has(tracked->page, PAGE_LENDS),
+    };
+    move.target = binds ? placement.steady : move.users;
+    move.evidence.affinity = &move.users;
+    if (binds)
+        move.evidence.ungiven = history_add(job->history, tracked->pid, &move.target, &tracked->affinity);
+    for (int pass = 0; pass < MAX_PASSES; pass++) {
+        pid_t last_pid = process_last_pid(job->last_pid_file);
+        move.moved = false;
+        move_tree(&move, tracked);
+        move.evidence.ungiven = NULL;
+        changed |= move.moved;
+        if (!move.moved || process_last_pid(job->last_pid_file) == last_pid)
+            break;
     }
-    free(job->pinned.pids);
-    job->pinned = kept;
+    if (changed && cpuset_get_affinity(tracked->pid, &main_mask) == 0)
+        tracked->main_mask = mark_hash(&main_mask);
+    return changed;
 }
 
-bool job_bind(struct job *job, struct tracked *tracked)
+/* The affinity of the member that a process had its mask from. */
+static struct cpuset affinity_behind(const struct job *job, const struct mark *mark)
 {
-    struct move move = {job, tracked};
-    if (!choose_target(job, tracked, &move.target))
-        return false;
-    read_widest(job);
-    /* The first pass judges by the masks given before; the later ones must know the new one too. */
-    bool moved = move_tree(&move), any_moved = moved;
-    remember_pinned(job, &move.pinned);
-    tracked->masks[1] = tracked->masks[0];
-    tracked->masks[0] = move.target;
-    for (int pass = 1; moved && pass < MAX_PASSES; pass++)
-        moved = move_tree(&move);
-    free(move.pinned.pids);
-    return any_moved || !cpuset_equal(&tracked->masks[0], &tracked->masks[1]);
+    const struct given *latest = NULL;
+    FOREACH_GIVEN(given, job->history)
+    if (given->hash == mark->mask && cpuset_count(&given->affinity) &&
+        (!latest || given->used_at > latest->used_at))
+        latest = given;
+    return !mark->confined ? (struct cpuset){0} : latest ? latest->affinity : job->affinity;
+}
+
+void job_release(struct job *job, pid_t pid, const struct mark *mark, uint32_t helper)
+{
+    struct cpuset affinity = affinity_behind(job, mark);
+    struct move move = {
+        job, {job->history}, affinity_as_mask(&affinity), .mark = {helper, 0, mark->confined}};
+    struct pid_list threads = {0};
+    move.target = move.users;
+    move.evidence.affinity = &move.users;
+    move.moved = true;
+    for (int pass = 0; move.moved && pass < MAX_PASSES; pass++) {
+        move.moved = false;
+        threads.count = 0;
+        process_list_threads(pid, &threads);
+        move_process(&move, pid, *mark, &threads);
+    }
+    free(threads.pids);
 }

@@ -13,6 +13,7 @@
 
 #include "client/cli/shared/cli.h"
 #include "common/sys/file.h"
+#include "common/sys/mark.h"
 
 void rename_self(const char *name)
 {
@@ -51,6 +52,7 @@ static bool fork_apart(int kept)
     sigprocmask(SIG_SETMASK, &none, NULL);
     signal(SIGTERM, SIG_DFL);
     setsid();
+    mark_write(0, &(struct mark){MARK_EXEMPT});
     close_all_but(kept);
     return chdir("/") == 0 && fork() == 0;
 }

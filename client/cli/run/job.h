@@ -1,8 +1,12 @@
 /* What the helper knows of its job. */
 #pragma once
 
+#include <stddef.h>
+
 #include "client/cli/run/helper.h"
+#include "client/cli/run/pins.h"
 #include "common/sys/process.h"
+#include "common/sys/process_handle.h"
 
 /* The job's first process, a rank that the helper found, or a member that joined by itself. */
 struct tracked {
@@ -11,20 +15,28 @@ struct tracked {
     bool joins_itself;
     struct request request;        /* for one that joins itself, only its variables */
     const struct grant_page *page; /* NULL until a daemon has answered */
-    struct cpuset masks[2];        /* the last two that it was given, newest first; empty for none */
+    struct cpuset affinity;        /* what its user has confined it to; empty for nothing */
+    uint32_t target,
+        main_mask; /* hashes, as of the last pass: its CPUs (0: unbound), and its first thread's */
     struct tracked *next;
 };
 
 struct job {
     uint64_t id;
-    struct tracked *tracked; /* in order of arrival, so the first process comes first while it lives */
-    pid_t root;
+    uint32_t helper; /* in the marks of its processes */
+    /* In order of arrival, so the first process comes first while it lives. Empty while only strays remain.
+     */
+    struct tracked *tracked;
+    pid_t root, guard;
     bool starts_daemon;
-    uint32_t arrivals;             /* the pages' count, when the daemon last listed the job */
+    int last_pid_file;
+    uint32_t arrivals_listed,
+        arrivals_seen;             /* the pages' count at the last listing, and at the last attempt */
     struct strings root_variables; /* as the kernel showed them since the last exec */
-    struct cpuset original;        /* the first process's affinity at launch */
-    struct cpuset widest;          /* its cpuset, as of the last move */
-    struct pid_list pinned;        /* threads that the program has placed itself */
+    struct cpuset affinity;        /* the first process's */
+    struct history *history;
+    struct pins pins;
+    bool sweep_is_due;
 };
 
 struct tracked *job_find(const struct job *job, pid_t pid);
@@ -32,12 +44,44 @@ struct tracked *job_find(const struct job *job, pid_t pid);
 /* Takes over `request`. NULL if the process has ended. */
 struct tracked *job_track(struct job *job, pid_t pid, struct request *request);
 
+/* Whether a process has entered the job since the helper last asked who is in it. */
+bool job_has_newcomers(const struct job *job);
+
+/* Whether a process with this mark, and everything below it, is for another helper to look after. */
+static inline bool job_is_foreign(const struct job *job, const struct mark *mark)
+{
+    return mark->helper != job->helper && mark->helper != MARK_ABANDONED;
+}
+
+/* ranks.c */
+
 /* Follows a first process that has given itself devices by exec. Its request is then marked `execed`. */
 void job_follow_exec(struct job *job);
 
 /* Tracks the ranks that have appeared, and returns whether there were any. */
 bool job_find_ranks(struct job *job);
 
-/* Moves a process, its threads and its children to the CPUs that its page names, and returns whether those
- * had changed. */
-bool job_bind(struct job *job, struct tracked *tracked);
+/* binder.c */
+
+/* Moves a process, its threads and its children to the CPUs that its page names, and returns whether anything
+ * had changed. Unless it `sweeps`, it looks past the first thread only if that or the page has changed. */
+bool job_bind(struct job *job, struct tracked *tracked, bool sweeps);
+
+/* Gives one process its user's affinity back, and leaves `helper` in its mark. */
+void job_release(struct job *job, pid_t pid, const struct mark *mark, uint32_t helper);
+
+/* strays.c. Each of these looks at every process on the node. */
+
+void job_release_strays(struct job *job);
+
+/* One of the job's processes that still runs, or 0. */
+pid_t job_find_survivor(struct job *job);
+
+/* Releases all of the job's processes for good. */
+void job_abandon(struct job *job);
+
+/* guard.c */
+
+/* Starts the guard, unless it is running. */
+void job_keep_guard(struct job *job);
+void job_dismiss_guard(struct job *job);

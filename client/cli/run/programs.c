@@ -67,7 +67,7 @@ void command_read_wrappers(char *const *argv, struct request *request)
         gather_variable(&variables, *argv);
         if (strcmp(wrapper, "taskset") == 0 ? text_is_one_of(*argv, "-c --cpu-list")
                                             : strcmp(wrapper, "numactl") == 0 && strcmp(*argv, "-C") == 0)
-            cpuset_parse(&request->affinity, argv[1]);
+            request->inherits_affinity &= cpuset_parse(&request->affinity, argv[1]) < 0;
     }
     visible_adopt(&request->environment, &variables);
     free(variables.text);

@@ -76,7 +76,9 @@ static bool search_below(struct job *job, const struct tracked *top)
 {
     bool found = false;
     for (struct tree_walk walk = tree_walk_start(top->pid); tree_walk_next(&walk);) {
-        if (walk.parent && job_find(job, walk.pid))
+        struct mark mark;
+        if (walk.parent &&
+            (job_find(job, walk.pid) || (mark_read(walk.pid, &mark) && job_is_foreign(job, &mark))))
             continue;
         struct request request = EMPTY_REQUEST;
         gather_variables(&request, walk.pid);
@@ -109,7 +111,7 @@ void job_follow_exec(struct job *job)
 {
     struct tracked *first = job->tracked;
     struct request now = EMPTY_REQUEST;
-    if (first->pid != job->root)
+    if (!first || first->pid != job->root)
         return;
     gather_variables(&now, job->root);
     const struct strings *before = &job->root_variables;

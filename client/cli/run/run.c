@@ -16,6 +16,7 @@
 #include "client/cli/shared/output.h"
 #include "client/lib/membership/gather.h"
 #include "common/rules/identity.h"
+#include "common/sys/numa.h"
 #include "common/sys/process.h"
 #include "common/sys/process_handle.h"
 #include "common/sys/text.h"
@@ -109,7 +110,7 @@ static void describe_launch(struct request *request, const struct options *optio
     request->guessed = !options->ranks && (launch->ranks || launch->python);
     request->threads = options->threads;
     request->elastic = options->hook == HOOK_BORROWS;
-    request->unbound = options->unbound;
+    request->unbound |= options->unbound;
     request->job = choose_job(request);
 }
 
@@ -160,6 +161,9 @@ static unsigned start_job(struct request *request, pid_t root, int other_handle,
     obtain_budget(request, other_handle, &admission, path);
     request->job = admission.job ? admission.job : request->job;
     helper_start(root, request, &admission, is_own_daemon(path));
+    /* A script may start ranks for any device. */
+    if (root == getpid())
+        numa_prefer(request->script ? NO_NUMA_NODE : admission.numa);
     if (!admission.threads && hook == HOOK_OFF)
         cli_warn("no thread count is set, since this script may start any number of ranks; say how many with "
                  "--ranks N");

@@ -77,7 +77,9 @@ struct member member_decode(json_t *json)
         .command = field_text(json, "command"),
         .mode = mode,
         .note = field_text(json, "note"),
-        .cpus = field_text(json, "cpus"),
+        .cpus = field_text(json, json_object_get(json, "mask") ? "mask" : "cpus"),
+        .intrudes = field_text(json, "intrudes"),
+        .helper_gone = json_is_true(json_object_get(json, "helper_gone")),
         .home = field_text(json, "home"),
         .lent = field_text(json, "lent"),
         .address = address ? address : "",
@@ -136,6 +138,10 @@ bool member_has(const struct member *member, enum concern concern)
         return demand > 2 * member->threads + 0.5;
     case CONCERN_STARVED:
         return member->wait >= 0.25 && member->use < 0.75 * due;
+    case CONCERN_INTRUDING:
+        return *member->intrudes;
+    case CONCERN_HELPER_GONE:
+        return member->helper_gone;
     default:
         return !member->reserved && member->threads > member->budget + member->loan;
     }
@@ -143,7 +149,8 @@ bool member_has(const struct member *member, enum concern concern)
 
 const char *concern_name(enum concern concern)
 {
-    static const char *const names[CONCERN_COUNT] = {"overuse", "starved", "above_budget"};
+    static const char *const names[CONCERN_COUNT] = {"overuse", "starved", "above_budget", "intruding",
+                                                     "helper_gone"};
     return names[concern];
 }
 
@@ -154,6 +161,10 @@ char *concern_text(char text[CONCERN_SIZE], const struct member *member, enum co
                  member->threads);
     else if (concern == CONCERN_STARVED)
         snprintf(text, CONCERN_SIZE, "it gets %.1f CPUs while %.1f threads wait", member->use, member->wait);
+    else if (concern == CONCERN_INTRUDING)
+        snprintf(text, CONCERN_SIZE, "it runs on a busy member's home, on CPU %s", member->intrudes);
+    else if (concern == CONCERN_HELPER_GONE)
+        snprintf(text, CONCERN_SIZE, "its job's helper has died, so nothing binds it");
     else
         snprintf(text, CONCERN_SIZE, "it keeps %d threads on a budget of %d", member->threads,
                  member->budget);

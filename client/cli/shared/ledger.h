@@ -9,19 +9,27 @@
 #include "client/cli/shared/diagnosis.h"
 #include "proto/address.h"
 
-enum concern { CONCERN_OVERUSE, CONCERN_STARVED, CONCERN_ABOVE_BUDGET, CONCERN_COUNT };
+enum concern {
+    CONCERN_OVERUSE,
+    CONCERN_STARVED,
+    CONCERN_ABOVE_BUDGET,
+    CONCERN_INTRUDING,
+    CONCERN_HELPER_GONE,
+    CONCERN_COUNT
+};
 enum { CONCERN_SIZE = 96 };
 
 struct member {
     json_t *json;
     struct job *job;
-    const char *command, *mode, *note, *cpus, *home, *lent;
+    const char *command, *mode, *note, *home, *lent, *intrudes;
+    const char *cpus;      /* its threads' masks, or its grant's CPUs where it has no threads on this node */
     const char *address;   /* of its device, or "" */
     int pid, rank, device; /* a rank or device that is not known is -1 */
     int budget, loan, threads;
     double use, wait;
     struct work work; /* as means over the last few seconds */
-    bool reserved;
+    bool reserved, helper_gone;
 };
 
 struct job {

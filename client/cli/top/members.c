@@ -66,7 +66,7 @@ static void draw_cell(enum column column, attr_t attributes, const char *text)
 
 static const char *flag_of(const struct member *member)
 {
-    static const char *const flags[CONCERN_COUNT] = {"overuse", "starved", "above"};
+    static const char *const flags[CONCERN_COUNT] = {"overuse", "starved", "above", "intrude", "adrift"};
     for (enum concern concern = 0; concern < CONCERN_COUNT; concern++)
         if (member_has(member, concern))
             return flags[concern];

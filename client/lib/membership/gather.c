@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/rules/affinity.h"
 #include "common/rules/identity.h"
 #include "common/rules/visible.h"
 #include "common/sys/file.h"
@@ -54,7 +55,7 @@ static void gather_launcher(struct request *request, pid_t pid)
         free(launcher->environment.text);
         *launcher = (struct request_launcher){stat.parent};
         read_variables(&launcher->environment, launcher->pid);
-        cpuset_get_affinity(launcher->pid, &launcher->affinity);
+        affinity_read_users(launcher->pid, &launcher->affinity);
         if (!identity_inherits(request, identity.rank_variable))
             return;
     }
@@ -63,15 +64,17 @@ static void gather_launcher(struct request *request, pid_t pid)
 void gather_process(struct request *request, pid_t pid)
 {
     char *command = request->command;
+    /* On a narrower mask, OpenMP would warn and drop the CPUs that the user has listed. */
+    request->unbound = openmp_binding_of(pid) == OPENMP_PINS_TO_LIST;
+    /* For another process this is what the caller may open: the same, within one job. */
+    visible_gather_device_nodes(request);
+    request->inherits_affinity = affinity_read_users(pid, &request->affinity);
     pid = pid ? pid : getpid();
     ssize_t length = file_read(command, sizeof request->command, "/proc/%d/cmdline", pid);
     for (ssize_t i = 0; i < length - 1; i++)
         if (!command[i])
             command[i] = ' ';
     text_copy_inert(command, sizeof request->command, command);
-    /* For another process this is what the caller may open: the same, within one job. */
-    visible_gather_device_nodes(request);
-    cpuset_get_affinity(pid, &request->affinity);
     gather_launcher(request, pid);
 }
 

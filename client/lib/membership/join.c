@@ -23,6 +23,11 @@ static int admit(struct admission *admission, const json_t *reply, struct varlin
     admission->job = job_id_parse(json_string_value(json_object_get(reply, "job_id")));
     const char *version = json_string_value(json_object_get(reply, "version"));
     text_copy_inert(admission->daemon_version, sizeof admission->daemon_version, version ? version : "0.1.0");
+    const json_t *numa = json_object_get(reply, "numa");
+    admission->numa = numa ? (int)json_integer_value(numa) : NO_NUMA_NODE;
+    const char *affinity = json_string_value(json_object_get(reply, "affinity"));
+    if (affinity && cpuset_parse(&admission->affinity, affinity) < 0)
+        return -EPROTO;
     if (admission->guest && !inbox->fd_count)
         return 0;
     struct stat status;
@@ -50,6 +55,9 @@ int join_over(struct varlink_client *client, const struct request *request, int 
         admission->refusal = json_incref(reply);
     if (!error)
         error = admit(admission, reply, &client->inbox);
+    /* A daemon of 0.1.0 does not say what confines the process. */
+    if (!error && request && !json_object_get(reply, "version"))
+        admission->affinity = request->affinity;
     json_decref(reply);
     varlink_client_close(client);
     return error;

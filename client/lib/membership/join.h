@@ -1,6 +1,7 @@
 /* Asking the daemon for a budget, and working one out when there is none. */
 #pragma once
 
+#include "common/sys/numa.h"
 #include "proto/address.h"
 #include "proto/page.h"
 #include "proto/request.h"
@@ -15,13 +16,15 @@ struct admission {
     uint64_t job;
     char daemon_version[32];
     bool guest;
+    struct cpuset affinity;        /* what its user has confined it to; empty for nothing */
+    int numa;                      /* the node for its memory, or NO_NUMA_NODE */
     const struct grant_page *page; /* NULL without a daemon, and for most guests */
     ino_t page_inode;
     int reports;     /* the FIFO, or -1 */
     json_t *refusal; /* the error's parameters, after -EREMOTEIO */
 };
 
-#define NO_ADMISSION ((struct admission){.reports = -1})
+#define NO_ADMISSION ((struct admission){.numa = NO_NUMA_NODE, .reports = -1})
 
 /* Joins the caller, or the process behind `handle` unless that is -1, and closes the connection. Without a
  * request it only fetches the pages of a process that has joined. Returns 0 or -errno. Release the admission

@@ -4,7 +4,8 @@
  * fixing and fork. It is never held across a wait longer than JOIN_TIMEOUT.
  *
  * A thread, the keeper, joins again whenever the process is not in a daemon's ledger: because none answered
- * at first, or because the daemon has lost its record. */
+ * at first, or because the daemon has lost its record. It also gives the process its CPUs back
+ * if the job's helper and that helper's guard are killed together. */
 #include "client/lib/member.h"
 
 #include <errno.h>
@@ -16,6 +17,7 @@
 
 #include "client/lib/membership/gather.h"
 #include "client/lib/membership/join.h"
+#include "client/lib/membership/own_mask.h"
 #include "client/lib/membership/reports.h"
 #include "common/rules/formula.h"
 #include "common/sys/process.h"
@@ -44,6 +46,8 @@ struct allot_member {
     struct mapped_page *pages;
     struct reports reports;
     struct report last_manual; /* the latest applied or fixed count, for the next admission */
+    uint32_t helper;           /* the one that looks after its mask, or 0 */
+    struct cpuset affinity;    /* what its user has confined it to, as a daemon has it */
 
     pthread_t keeper;
     bool has_keeper, leaving;
@@ -90,6 +94,7 @@ static void accept_admission(allot_member *member, struct admission *admission)
 {
     reports_replace(&parted_reports, -1);
     member->guest = admission->guest;
+    member->affinity = admission->affinity;
     member->granted = keep_page(member, admission);
     if (admission->reports >= 0)
         reports_replace(&member->reports, admission->reports);
@@ -167,6 +172,8 @@ static void *keep_membership(void *argument)
         pthread_cond_timedwait(&member->left, &lock, &until);
         if (member->leaving || is_last_thread())
             break;
+        if (member->helper && own_mask_return_if_orphaned(member->helper, &member->affinity))
+            member->helper = 0;
         if (!must_join_again(member))
             continue;
         struct address_hints hints = member->hints;
@@ -259,7 +266,15 @@ static unsigned join_with(allot_member *member, const allot_request *wishes)
     describe(&member->request, wishes);
     member->hints = address_read_hints();
     member->disabled = join_disabled();
-    if (!ask_daemon(member, &admission) && !member->granted) {
+    /* Its mask no longer shows what confines it, and a daemon that has lost its record needs to know. */
+    bool is_inherited = member->request.inherits_affinity;
+    if (is_inherited && cpuset_count(&member->affinity)) {
+        member->request.affinity = member->affinity;
+        member->request.inherits_affinity = false;
+    }
+    if (ask_daemon(member, &admission)) {
+        member->helper = member->granted ? own_mask_take(&admission, member->granted, is_inherited) : 0;
+    } else if (!member->granted) {
         join_fallback(&member->request, &admission);
         member->guest = false;
         run_on_own_count(member, admission.threads);
