@@ -129,9 +129,12 @@ def _completed(frame: FrameType, environment: dict[bytes, bytes]) -> dict[bytes,
 
 
 def executing(frame: FrameType, args: tuple[Any, ...]) -> None:
-    """Comes before subprocess's fork_exec(), whose sixth argument lists the variables."""
+    """Comes before _posixsubprocess.fork_exec(), whose sixth argument lists the variables."""
     if assignments := args[5]:
         environment = _completed(frame, dict(assignment.split(b"=", 1) for assignment in assignments))
+        # joblib's workers import NumPy before they read their first message.
+        if _pool_size(frame):
+            environment[b"ALLOT_WORKER"] = b"%d" % _worker_threads(frame)
         assignments[:] = map(b"=".join, environment.items())
 
 

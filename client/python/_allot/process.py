@@ -38,6 +38,8 @@ def before_runtime(spec: "ModuleSpec") -> None:
     """Runs just before a runtime loads, so that it starts with the right count."""
     global has_runtime
     if not has_runtime:
+        if "ALLOT_WORKER" in os.environ:
+            variable_written(b"ALLOT_WORKER")
         has_runtime = True
         state_limits()
         decide()

@@ -50,5 +50,5 @@ def watch_subprocess(_: object) -> None:
     """It is here so that a program which only imports subprocess has nothing else to load."""
     subprocess = sys.modules["subprocess"]
     observe(subprocess.Popen, "_posix_spawn", "children.spawning")
-    if not observe(subprocess, "_fork_exec", "children.executing"):
-        observe(sys.modules["_posixsubprocess"], "fork_exec", "children.executing")
+    observe(subprocess, "_fork_exec", "children.executing")
+    observe(sys.modules["_posixsubprocess"], "fork_exec", "children.executing")

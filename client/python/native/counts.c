@@ -314,7 +314,7 @@ void counts_describe(struct standing *standing)
         if (counted)
             standing->threads = larger(standing->threads, runtime->count);
         if (!follows && (!*standing->note || fixes))
-            strcpy(standing->note, note);
+            memcpy(standing->note, note, sizeof note);
         standing->fixed |= fixes;
         any_follows |= follows;
     }

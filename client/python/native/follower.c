@@ -139,7 +139,7 @@ static void adopt_device(void)
     char device[ADDRESS_SIZE];
     if (!driver_device(device) || strcmp(device, facts.device) == 0)
         return;
-    strcpy(facts.device, device);
+    memcpy(facts.device, device, sizeof device);
     if (!record_member())
         facts.users_count = limits.users;
     if (tell_facts() == 0)

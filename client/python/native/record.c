@@ -130,7 +130,7 @@ void record_report(const struct standing *standing)
     if (!joined || allot_is_guest(member))
         return;
     if (strcmp(standing->note, told.note) != 0 || (told.fixed && !standing->fixed)) {
-        strcpy(told.note, standing->note);
+        memcpy(told.note, standing->note, sizeof told.note);
         tell_anew();
     }
     if (standing->threads == told.threads && standing->fixed == told.fixed)

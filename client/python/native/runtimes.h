@@ -22,14 +22,14 @@ struct limits {
 
 struct runtime {
     enum runtime_kind kind;
-    char name[48];
-    struct limits limits;
-    const char *own_variable; /* such as MKL_NUM_THREADS, if the user has given it a count with that */
-    unsigned count;           /* when it was last looked at */
-    unsigned largest;         /* the most threads that it has been seen to have */
-
-    void *handle, *openmp;
+    char name[47];
     bool sizes_by_count; /* it opens OpenMP regions and asks for the count, so it may size buffers by it */
+    struct limits limits;
+    unsigned count;   /* when it was last looked at */
+    unsigned largest; /* the most threads that it has been seen to have */
+
+    const char *own_variable; /* such as MKL_NUM_THREADS, if the user has given it a count with that */
+    void *handle, *openmp;
     int (*get)(void);
     void (*set)(int threads);
 };
@@ -38,6 +38,7 @@ enum { MOST_RUNTIMES = 24 };
 extern struct runtime runtimes[MOST_RUNTIMES];
 extern unsigned runtime_count;
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `each` is declared here */
 #define FOREACH_RUNTIME(each) for (struct runtime *each = runtimes; each < runtimes + runtime_count; each++)
 
 /* Adds the library's runtime, if it has one, and returns whether its handle must stay open. */

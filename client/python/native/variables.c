@@ -39,7 +39,9 @@ void variables_replace(const char *name, unsigned value)
 
 void variables_start(const char *list)
 {
-    char *rest = strdup(list);
+    static char words[256];
+    char *rest = words;
+    snprintf(words, sizeof words, "%s", list);
     while (rest && name_count < MOST_NAMES)
         names[name_count++] = strsep(&rest, " ");
     started = true;

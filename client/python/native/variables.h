@@ -9,9 +9,9 @@
 /* Names the nearest Python that is a member, or else the outermost Python of the job. */
 #define PYTHON_PID_VARIABLE "ALLOT_PYTHON_PID"
 
-/* `names` are those that `allot run` exports for runtimes that ignore OMP_NUM_THREADS, between blanks. Until
+/* `list` names those that `allot run` exports for runtimes that ignore OMP_NUM_THREADS, between blanks. Until
  * this is called, the functions below change nothing. */
-void variables_start(const char *names);
+void variables_start(const char *list);
 
 /* Sets the variables that are allot's to `threads`, and OMP_NUM_THREADS to `openmp` unless that is 0. */
 void variables_export(unsigned threads, unsigned openmp);

@@ -15,7 +15,7 @@ struct watch {
 };
 
 /* Does nothing if it is running. */
-void watcher_start(const struct watch *watch);
+void watcher_start(const struct watch *wanted);
 bool watcher_is_running(void);
 
 /* Once this has returned, the watcher never touches the interpreter again. Call it without the GIL. */
