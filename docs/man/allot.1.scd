@@ -47,6 +47,11 @@ evaluate. Both start the user's own daemon if there is no system one.
 *--elastic*
 	Python programs also borrow idle cores.
 
+*--tune-loaders*
+	Choose each PyTorch DataLoader's number of workers while the job runs. For
+	a given seed the batches do not depend on that number, but their random
+	augmentations differ from stock PyTorch's. Not with *--static*.
+
 *--static*
 	Let no code into the program. It keeps the exported count, and is bound.
 

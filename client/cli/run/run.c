@@ -22,25 +22,26 @@
 #include "common/sys/text.h"
 
 #define SHARED_FLAGS                                                                                         \
-    "  --ranks N     the ranks that the job starts on this node\n"                                           \
-    "  --threads N   pin each rank's count, whatever its budget\n"                                           \
-    "  --elastic     let PyTorch and NumPy also borrow idle cores\n"                                         \
-    "  --static      let no code into the program: only export a count and bind it\n"                        \
-    "  --no-bind     leave the job's CPU affinity alone\n"                                                   \
-    "  --name NAME   the job's name in allot status\n"
+    "  --ranks N       the ranks that the job starts on this node\n"                                         \
+    "  --threads N     pin each rank's count, whatever its budget\n"                                         \
+    "  --elastic       let PyTorch and NumPy also borrow idle cores\n"                                       \
+    "  --tune-loaders  choose each PyTorch DataLoader's number of workers\n"                                 \
+    "  --static        let no code into the program: only export a count and bind it\n"                      \
+    "  --no-bind       leave the job's CPU affinity alone\n"                                                 \
+    "  --name NAME     the job's name in allot status\n"
 
 static const char RUN_USAGE[] =
     "usage: allot run [OPTION...] -- COMMAND...\n\n"
     "Runs a command so that each of its ranks keeps to its thread budget and its cores.\n\n" SHARED_FLAGS
-    "  --report      wait for the command, then show how each rank used its threads\n";
+    "  --report        wait for the command, then show how each rank used its threads\n";
 static const char ENV_USAGE[] = "usage: eval \"$(allot env [OPTION...])\"\n\n"
                                 "Prints export lines for a budget that lasts as long as a process.\n\n"
-                                "  --pid PID     that process (default: the caller)\n" SHARED_FLAGS;
+                                "  --pid PID       that process (default: the caller)\n" SHARED_FLAGS;
 
 struct options {
     int ranks, threads;
     const char *name;
-    bool unbound, report;
+    bool unbound, report, tune_loaders;
     enum hook_mode hook;
     pid_t pid;
 };
@@ -54,6 +55,7 @@ static struct options read_options(int argc, char **argv, struct option own, con
         {"name", required_argument, NULL, 'n'},
         {"no-bind", no_argument, NULL, 'u'},
         {"elastic", no_argument, NULL, 'e'},
+        {"tune-loaders", no_argument, NULL, 'l'},
         {"static", no_argument, NULL, 's'},
         own,
         {NULL},
@@ -71,12 +73,15 @@ static struct options read_options(int argc, char **argv, struct option own, con
             options.name = optarg;
         options.unbound |= option == 'u';
         options.report |= option == 'R';
+        options.tune_loaders |= option == 'l';
         elastic |= option == 'e';
         hookless |= option == 's';
     }
     if (elastic && (options.threads || hookless))
         cli_fail(EXIT_USAGE, "%s keeps the count that --elastic would change; give only one",
                  hookless ? "--static" : "--threads");
+    if (options.tune_loaders && hookless)
+        cli_fail(EXIT_USAGE, "--static keeps out the code that --tune-loaders needs; give only one");
     options.hook = hookless ? HOOK_OFF : elastic ? HOOK_BORROWS : HOOK_FOLLOWS;
     return options;
 }
@@ -151,8 +156,8 @@ static void obtain_budget(const struct request *request, int other_handle, struc
 }
 
 /* Enters the job's first process, leaves its helper and exports its variables. Returns the exported count. */
-static unsigned start_job(struct request *request, pid_t root, int other_handle, enum hook_mode hook,
-                          export_fn *set)
+static unsigned start_job(struct request *request, pid_t root, int other_handle,
+                          const struct options *options, export_fn *set)
 {
     struct admission admission;
     char path[SOCKET_PATH_SIZE], id[JOB_ID_SIZE];
@@ -164,12 +169,14 @@ static unsigned start_job(struct request *request, pid_t root, int other_handle,
     /* A script may start ranks for any device. */
     if (root == getpid())
         numa_prefer(request->script ? NO_NUMA_NODE : admission.numa);
-    if (!admission.threads && hook == HOOK_OFF)
+    if (!admission.threads && options->hook == HOOK_OFF)
         cli_warn("no thread count is set, since this script may start any number of ranks; say how many with "
                  "--ranks N");
     exports_apply(request, &admission, set);
     set(JOB_VARIABLE, job_id_format(request->job, id));
-    hook_apply(hook, request, admission.threads, set);
+    hook_apply(options->hook, request, admission.threads, set);
+    if (options->tune_loaders || getenv("ALLOT_TUNE_LOADERS"))
+        set("ALLOT_TUNE_LOADERS", options->tune_loaders ? "1" : NULL);
     admission_release(&admission);
     request_clear(request);
     return admission.threads;
@@ -200,7 +207,7 @@ static void prepare(const struct options *options, char **command)
     describe_launch(&request, options, &launch);
     if (options->report)
         report_fork(request.job);
-    unsigned threads = start_job(&request, getpid(), -1, options->hook, set_variable);
+    unsigned threads = start_job(&request, getpid(), -1, options, set_variable);
     /* By default Open MPI squeezes each rank onto one core or socket, whatever its thread count. */
     if ((launch.binds_ranks || launch.script) && !options->unbound && threads > 1) {
         setenv("OMPI_MCA_hwloc_base_binding_policy", "none", false);
@@ -269,6 +276,6 @@ int command_env(int argc, char **argv)
         options.name = options.name ? options.name : getenv("SLURM_JOB_NAME");
     }
     describe_launch(&request, &options, &(struct launch){.script = in_prolog});
-    start_job(&request, pid, handle, options.hook, in_prolog ? print_for_slurm : print_for_shell);
+    start_job(&request, pid, handle, &options, in_prolog ? print_for_slurm : print_for_shell);
     return output_flush();
 }

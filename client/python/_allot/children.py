@@ -36,7 +36,8 @@ def _pool_size(frame: FrameType | None) -> int:
     if "_processes" in names:  # ProcessPoolExecutor and joblib's loky
         return int(getattr(starter.f_locals.get("self"), "_max_workers", 0))
     # A loader's workers run beside the training loop, and PyTorch means them to have one thread.
-    return sys.maxsize if "_index_queues" in names else 0
+    is_loader = "_index_queues" in names or starter.f_globals.get("__name__") == "_allot.loaders.pool"
+    return sys.maxsize if is_loader else 0
 
 
 def _budget() -> int:

@@ -96,7 +96,9 @@ def _watch_torch_count() -> None:
 
 def _in_loader(frame: FrameType) -> bool:
     """A loader's workers and its pin-memory thread mean their count of 1 for themselves alone."""
-    return str(frame.f_globals.get("__name__")).startswith(("torch.utils.data.", "torchdata."))
+    return str(frame.f_globals.get("__name__")).startswith(
+        ("torch.utils.data.", "torchdata.", "_allot.loaders.")
+    )
 
 
 def _sets_default(frame: FrameType) -> bool:

@@ -68,3 +68,4 @@ def arm() -> None:
     for module in ("numpy", "torch", "paddle"):
         imports.before[module] = ["process.before_runtime"]
         imports.when_imported(module, "process.after_runtime")
+    imports.when_imported("torch", "loaders.install")

@@ -3,6 +3,8 @@ from __future__ import annotations
 import sys
 from typing import TypeVar
 
+from _allot import guards
+
 Loader = TypeVar("Loader")
 
 
@@ -17,5 +19,6 @@ def tune_loader(loader: Loader) -> Loader:
         raise TypeError(f"loader must be a torch.utils.data.DataLoader, not {type(loader).__name__}")
     from _allot.loaders import tuning
 
+    guards.watch_for_package()
     tuning.tune_one(loader)
     return loader

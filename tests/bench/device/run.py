@@ -23,6 +23,7 @@ from support.harness import Bed  # noqa: E402
 
 PLAIN = ()
 RUN = ("allot", "run", "--")
+TUNED = ("allot", "run", "--tune-loaders", "--")
 
 LOADER_BOUND = Work(issuing=0.2, loading=1.7, workers=1)
 ISSUE_BOUND = Work(issuing=0.8, loading=0.7, workers=2)
@@ -90,11 +91,21 @@ def figure(name, value, target=""):
 
 
 def workers(rounds):
-    by_hand = {
-        f"{count} by hand": (PLAIN, replace(LOADER_BOUND, workers=count)) for count in (0, 1, 2, 4, 16)
-    }
-    results = compare("A loader-bound job", rounds, {**by_hand, "2 again": by_hand["2 by hand"]})
-    figure("control", results.ratio("2 again", "2 by hand"))
+    by_hand = {count: f"{count} by hand" for count in (0, 1, 2, 3, 4, 16)}
+    tuned = {count: f"{count} tuned, seconds 7 to 10" for count in (0, 1, 16)}
+    rows = {name: (PLAIN, replace(LOADER_BOUND, workers=count)) for count, name in by_hand.items()}
+    rows["2 again"] = rows[by_hand[2]]
+    for count, name in tuned.items():
+        rows[name] = (TUNED, replace(LOADER_BOUND, workers=count, seconds=10, timed_seconds=3))
+    results = compare("A loader-bound job", rounds, rows)
+    figure("control", results.ratio("2 again", by_hand[2]))
+    fastest = max(by_hand.values(), key=results.median)
+    # Spare workers cost no speed, so noise alone decides which of the larger counts is fastest.
+    best = next(count for count, name in by_hand.items() if results.ratio(name, fastest) >= 0.97)
+    for count, name in tuned.items():
+        figure(f"{count} tuned / {fastest}", results.ratio(name, fastest), "at least 0.95")
+        figure(f"{count} tuned: most workers at the end", max(results.workers[name]), f"at most {best + 1}")
+    figure("0 tuned / 0 by hand", results.ratio(tuned[0], by_hand[0]), "at least 2")
 
 
 def side_work(rounds):

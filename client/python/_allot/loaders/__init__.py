@@ -15,8 +15,10 @@ import os
 import sys
 
 
-def install() -> None:
-    """Call it once torch.utils.data has been imported."""
+def install(_: object = None) -> None:
+    """Comes after each attempt to import PyTorch."""
+    if "torch" not in sys.modules:
+        return
     from _allot.loaders import meter
 
     meter.install()

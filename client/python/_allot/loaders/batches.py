@@ -1,18 +1,35 @@
-"""Packs a batch for the way to the loop's process, weighs it, and compares it with another."""
+"""Keeps a batch the same in every process, packs it for the way to the loop's, and compares it."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import io
 import pickle
+from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 import torch.multiprocessing  # It teaches ForkingPickler to send tensors through shared memory.
 
+from _allot import guards
 from _allot.loaders import stock
+
+_on_one_thread = False
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """The thread count decides the order in which numbers are added. A dataset may read another loader."""
+    global _on_one_thread
+    outer, _on_one_thread = _on_one_thread, True
+    try:
+        with contextlib.nullcontext() if outer else guards.one_thread():
+            yield
+    finally:
+        _on_one_thread = outer
 
 
 class _Packer(ForkingPickler):

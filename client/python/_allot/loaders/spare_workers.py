@@ -17,7 +17,6 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from _allot.loaders import batches, seeds, stock
 from _allot.loaders.epoch import Epoch, Task
 from _allot.loaders.pool import Pool, Worker, WorkerError
-from _allot.loaders.threads import one_thread
 from _allot.loaders.tuner import Tuner
 
 _WORTH_WORKERS_SECONDS = 0.3  # of loading, still to be done in the epoch
@@ -127,8 +126,7 @@ class SpareWorkersEpoch(Epoch):
         programs = seeds.save(streams)
         try:
             seeds.seed_all(streams, task.seed)
-            # As in a worker, since the count decides the order in which numbers are added.
-            with one_thread():
+            with batches.one_thread():
                 start = time.monotonic()
                 batch = loader.collate_fn(stock.fetch(loader.dataset, batched, task.draw.indices))
                 seconds = time.monotonic() - start

@@ -14,7 +14,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
-from _allot.loaders.threads import one_thread
+from _allot.native import follower
 
 OLDEST_RELEASE = (1, 13)
 
@@ -107,7 +107,7 @@ class Pinner:
                 generator=torch.Generator(),
             )
         )
-        self._thread = ThreadPoolExecutor(1, "pt_data_pin", _use_present_device())
+        self._thread = ThreadPoolExecutor(1, "pt_data_pin", _enter_pinning_thread, (_use_present_device(),))
 
     def pin(self, batch: Any) -> Any:
         return self._thread.submit(self._pin, batch).result()
@@ -121,13 +121,18 @@ class Pinner:
     def _pin(self, batch: Any) -> Any:
         self._batch[0] = batch
         try:
-            with one_thread():
-                return next(self._loader)
+            return next(self._loader)
         finally:
             self._batch[0] = None
 
 
-def _use_present_device() -> Callable[[], object] | None:
+def _enter_pinning_thread(use_device: Callable[[], object]) -> None:
+    torch.get_num_threads()  # A thread's first call overwrites its count with the default.
+    follower.follower_confine_new_thread()
+    use_device()
+
+
+def _use_present_device() -> Callable[[], object]:
     """A function that gives a new thread the caller's device. Pinning would otherwise wake the first one."""
     accelerator: Any = getattr(torch, "accelerator", None)
     if accelerator and accelerator.is_available():
@@ -136,4 +141,4 @@ def _use_present_device() -> Callable[[], object] | None:
     if torch.cuda.is_available():
         index = torch.cuda.current_device()
         return lambda: torch.cuda.set_device(index)
-    return None
+    return lambda: None

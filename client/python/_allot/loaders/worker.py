@@ -131,7 +131,8 @@ class _Worker:
         start, computed, queued = time.monotonic(), time.process_time(), _seconds_queued()
         packed, digest = b"", b""
         try:
-            batch = self._load(order)
+            with batches.one_thread() if self._recipe.inventory else contextlib.nullcontext():
+                batch = self._load(order)
             if order.digest:
                 digest, size = batches.digest(batch)
             if order.deliver:
