@@ -88,7 +88,8 @@ class Policy:
         self.count = wanted
 
     def _choose(self, window: Times, cpus: float) -> int:
-        count, by_cpus = self.count, self._by_cpus(window, cpus)
+        # The mask widens and narrows with demand, so the workers may have had more CPUs than it has just now.
+        count, by_cpus = self.count, self._by_cpus(window, max(cpus, window.computing / window.seconds))
         waits = window.blocked > _WAITING * window.seconds
         needed = window.loading / max(window.seconds - window.blocked, 1e-9)
         queued = window.queued / window.seconds  # the number of workers that wait for a CPU, on average
@@ -107,7 +108,7 @@ class Policy:
                 self._growing.start(self._now)
                 return count_before
 
-        if count > by_cpus + 1 or (count > by_cpus and queued > 0.75):
+        if count > by_cpus and queued > 0.75:
             self._growing.start(self._now)
             return by_cpus
         # Others use the mask's CPUs too. Below the script's own number, yielding would only slow the job.
@@ -130,7 +131,7 @@ class Policy:
             self._shedding.start(self._now)
         if count >= by_cpus:
             # Idle cores are lent to a member whose threads queue. If none does, one more worker sees to that.
-            return by_cpus + 1 if queued < 0.15 else count
+            return count + 1 if queued < 0.15 else count
         return min(max(count + 1, math.ceil(needed)), max(4, 2 * count), by_cpus)
 
     def _by_cpus(self, times: Times, cpus: float) -> int:
