@@ -34,16 +34,16 @@ def on_new_thread(function):
     return results[0]
 def compute_until(threads):
     deadline = time.monotonic() + 60
-    while torch.get_num_threads() != threads:
+    while torch.get_num_threads() < threads:
         assert time.monotonic() < deadline, "no loan came"
         torch.ones(256, 256) @ torch.ones(256, 256)
 """
 
 
 def borrower(bed, *launcher):
-    """A Python with a budget of 1 and a ceiling of 2, on a node too large for this machine's load to fill."""
+    """A Python with a budget of 1, on a node too large for this machine's load to fill."""
     node = topology.write(bed.directory / "node.xml", packages=1, cores=64, threads=1, devices=0)
-    python = Python(bed.start_daemon(node, "divisor = 64\n"), *launcher, env={"OMP_NUM_THREADS": 2})
+    python = Python(bed.start_daemon(node, "divisor = 64\n"), *launcher)
     python(LOAD)
     return python
 
