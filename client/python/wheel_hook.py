@@ -41,8 +41,10 @@ class NativeHook(BuildHookInterface):  # type: ignore[misc]
         licenses = f"{self.metadata.name}-{self.metadata.version}.dist-info/licenses/bundled"
         build_data["tag"] = f"py3-none-{tag}"
         build_data["pure_python"] = False
+        # The installer compiles the modules for its own Python. The copy in libexec serves any other.
+        modules = files_under(prefix / "libexec/allot/python", "")
         build_data["force_include"] = {
-            **files_under(prefix / "libexec/allot/python", ""),
+            **{path: place for path, place in modules.items() if "__pycache__" not in place},
             **files_under(prefix / "share/licenses/allot/bundled", licenses),
         }
         build_data["shared_data"] = files_under(prefix / "libexec", "libexec")

@@ -1,7 +1,7 @@
 # Packages the release archive, which `./dev release` builds before it runs rpmbuild. RHEL 8's hwloc and Meson
 # are too old to build allot, and only the archive's programs also run inside containers of other systems.
 
-# The programs are stripped already, and the hook serves any Python, so nothing is processed or compiled.
+# The programs are stripped already, and the hook has its bytecode, so nothing is processed or compiled.
 %global debug_package %{nil}
 %global __os_install_post %{nil}
 %global _build_id_links none
@@ -68,12 +68,14 @@ fi
 if [ "$1" -eq 0 ]; then
     [ ! -d /run/systemd/system ] || systemctl stop %{units} allot-metrics.timer || :
     systemctl --no-reload --quiet disable %{units} allot-metrics.timer || :
-    # systemd made the mount point, and any Python may have cached the hook.
-    [ ! -d /opt/allot/run ] || rmdir /opt/allot/run || :
-    find /opt/allot/libexec -name __pycache__ -prune -exec rm -rf {} +
 fi
 
 %postun
+if [ "$1" -eq 0 ]; then
+    # A newer Python may have cached the hook, and systemd made the mount point.
+    rm -rf /opt/allot/libexec
+    rmdir /opt/allot/run /opt/allot 2>/dev/null || :
+fi
 [ ! -d /run/systemd/system ] || systemctl daemon-reload || :
 
 %files

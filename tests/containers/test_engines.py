@@ -11,11 +11,21 @@ from support.harness import wait_until
 from support.waiting import eventually
 
 ON_DEVICE_2 = "--env=CUDA_VISIBLE_DEVICES=2"
+SHOW_RUNTIME_COUNT = """
+import ctypes, numpy, sys
+for line in sys.stdin:
+    print(ctypes.CDLL("libopenblas.so.0").openblas_get_num_threads(), flush=True)
+"""
 PRINT_COUNT = ("run", "--", "printenv", "OMP_NUM_THREADS")
 each_way = pytest.mark.parametrize("allot", WAYS.values(), ids=WAYS)
 each_way_with_cgroups = pytest.mark.parametrize(
     "allot", [WAYS["podman"], WAYS["docker"]], ids=["podman", "docker"]
 )
+
+
+def ask(container):
+    print(file=container.stdin, flush=True)
+    return int(container.stdout.readline())
 
 
 @each_way
@@ -29,6 +39,15 @@ def test_a_job_joins_the_node_and_leaves_it(node, allot):
     assert member["uid"] == os.stat(f"/proc/{member['pid']}").st_uid in (0, JOB_USER.pw_uid)
     assert container.communicate(timeout=60) == ("", "")
     eventually(node.members, [])
+
+
+@each_way
+def test_the_hook_resizes_the_python_of_the_image(node, allot):
+    container = node.contain(*allot(ON_DEVICE_2), "run", "--", "python3", "-c", SHOW_RUNTIME_COUNT)
+    assert ask(container) > 1
+    for threads in (1, 2):
+        node.call("SetCap", job=str(node.members()[0]["pid"]), threads=threads)
+        eventually(lambda: ask(container), threads, timeout=10)
 
 
 def test_containers_of_different_engines_share_a_device(node):

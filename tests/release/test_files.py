@@ -60,6 +60,13 @@ def test_each_file_has_the_licences_of_what_it_bundles(architecture, tmp_path):
         assert f"/opt/allot/share/licenses/allot/{name}" in in_rpm
 
 
+def test_the_hook_has_bytecode_for_each_python(tmp_path):
+    hook = unpack(tmp_path) / "libexec/allot"
+    for source in hook.rglob("*.py"):
+        compiled = source.parent.glob(f"__pycache__/{source.stem}.*")
+        assert {path.name.split(".")[1] for path in compiled} == {f"cpython-3{n}" for n in range(9, 15)}
+
+
 def test_the_library_keeps_what_it_bundles_to_itself(tmp_path):
     exported = output("nm", "--dynamic", "--defined-only", "-j", unpack(tmp_path) / "lib/liballot.so").split()
     assert len(exported) > 10 and all(name.lower().startswith("allot_") for name in exported)
@@ -81,7 +88,8 @@ def test_the_programs_and_the_library_work_on_glibc_2_28(architecture, bed, tmp_
     assert str(sysroot(architecture).resolve()) in output("grep", "/libc[-.]", f"/proc/{bed.daemon.pid}/maps")
 
     one_device = {"CUDA_VISIBLE_DEVICES": 3}
-    job = bed.run(*allot, "run", "--", "printenv", "OMP_NUM_THREADS", env=one_device)
+    # Under an explicit loader, allot takes the loader's directory for its own and would not find the hook.
+    job = bed.run(*allot, "run", "--static", "--", "printenv", "OMP_NUM_THREADS", env=one_device)
     assert (job.stdout, job.stderr) == ("6\n", "")
     assert bed.run(*loader, prefix / "libexec/allot/allot-top", "--help").returncode == 0
 
