@@ -11,4 +11,5 @@ endif
 if get_option('benchmarks')
   subdir('bench/pool')
   subdir('bench/broker')
+  subdir('bench/never_worse')
 endif

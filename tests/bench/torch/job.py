@@ -1,4 +1,4 @@
-"""job.py SOCKET KIND WIDTH: trains an MLP for as many steps as the benchmark asks, each time that it asks.
+"""job.py KIND WIDTH: trains an MLP, and takes orders as tests/support/rounds.py describes.
 
 It knows nothing of allot. KIND is `plain`, `ideal` (it is told when to take a second thread), `ddp` (a rank
 under torchrun) or `loaders` (the same, fed by NumPy-heavy workers).
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-SOCKET, KIND, WIDTH = sys.argv[1], sys.argv[2], int(sys.argv[3])
+KIND, WIDTH = sys.argv[1], int(sys.argv[2])
 BATCH = 256
 
 
@@ -42,16 +42,16 @@ def main():
     target = torch.randn(BATCH, WIDTH)
 
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect(SOCKET)
+    connection.connect(os.environ["BENCH_SOCKET"])
     with connection.makefile("rw") as channel:
         for line in channel:
-            order = json.loads(line)
-            if not order:  # "the other job has finished", come too late
+            if not line.strip():  # The news that the other job has finished has come too late.
                 continue
+            wanted, limit = map(float, line.split())
             if KIND == "ideal":
                 torch.set_num_threads(1)
             start, steps, changes = time.monotonic(), 0, []
-            while steps < order["steps"] and time.monotonic() < start + order["limit"]:
+            while steps < wanted and time.monotonic() < start + limit:
                 if KIND == "ideal" and select.select([connection], [], [], 0)[0]:
                     channel.readline()
                     torch.set_num_threads(2)

@@ -1,105 +1,123 @@
-"""PyTorch under allot and without it, on the two CPUs that this process may use.
+"""PyTorch jobs that share the two CPUs that this process may use, under allot and without it.
 
-Run it with a Python that has PyTorch. Every job starts once and is then timed in interleaved rounds, so
-imports are left out, and a job that has finished stays in the ledger, idle.
+Jobs start once and are then timed in interleaved rounds, so their imports are left out, and a job that has
+finished stays in the ledger, idle. Only the job that arrives in the `arrival` cases is started each time.
 """
 
 import argparse
-import contextlib
-import json
+import math
 import os
 import random
-import socket
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-
-from support.harness import Bed  # noqa: E402
-from support.python import ELASTIC, TORCHRUN  # noqa: E402
+from support.harness import Bed
+from support.python import ELASTIC, TORCHRUN
+from support.rounds import RUN, Setting, ratio, started, take_turns
 
 JOB = Path(__file__).with_name("job.py")
-RUN = ("allot", "run", "--")
+STATIC = ("allot", "run", "--static", "--")
 ONE, TWO = {"OMP_NUM_THREADS": 1}, {"OMP_NUM_THREADS": 2}
 LIMIT_SECONDS = 8
-SETTLE_SECONDS = 0.3
+ARRIVAL_SECONDS = 0.5
+# With one thread each, the two jobs end at about the same time, which is the best case for fixed counts.
+ARRIVAL_STEPS = [900, 450]
 
 
-class Setting(contextlib.AbstractContextManager):
-    """Two jobs, or one job of `ranks` ranks, started in one way. Under allot it has its own daemon."""
+def job(width, kind="plain"):
+    return (sys.executable, JOB, kind, width)
 
-    def __init__(self, width, launcher=(), env=None, kind="plain", ranks=None):
-        self.bed, self.kind, self.ranks = Bed(), kind, ranks
-        if launcher:
-            spare = ",".join(map(str, sorted(set(range(os.cpu_count())) - os.sched_getaffinity(0))))
-            self.bed.start_daemon(config="devices = 0\n" + (f"reserved = {spare}\n" if spare else ""))
-        self.listener = socket.create_server(str(self.bed.directory / "jobs"), family=socket.AF_UNIX)
-        self.listener.settimeout(300)
-        python = (*TORCHRUN, ranks) if ranks else (sys.executable,)
-        for _ in range(1 if ranks else 2):
-            command = (*launcher, *python, JOB, self.listener.getsockname(), kind, width)
-            self.bed.start(*command, env={"GLOO_SOCKET_IFNAME": "lo", **(env or {})})
-        self.jobs = [self.listener.accept()[0].makefile("rw") for _ in range(ranks or 2)]
-        self.time([3, 3])
 
-    def __exit__(self, *details):
-        for job in self.jobs:
-            job.close()
-        self.listener.close()
-        for process in self.bed.processes:
-            if process is not self.bed.daemon:
-                process.wait(60)
-        self.bed.__exit__(*details)
+def pair(width, **options):
+    return Setting([job(width)] * 2, 2, limit=LIMIT_SECONDS, **options)
 
-    def order(self, job, steps, limit=LIMIT_SECONDS):
-        print(json.dumps({"steps": steps, "limit": limit}), file=self.jobs[job], flush=True)
 
-    def report(self, job):
-        return json.loads(self.jobs[job].readline())
+class Ideal(Setting):
+    """Two jobs of one thread. The second is told to take another as soon as the first has finished."""
+
+    def __init__(self, width):
+        super().__init__([job(width, "ideal")] * 2, 2, env=ONE, limit=LIMIT_SECONDS)
+
+    def finish(self, job, steps):
+        complete = super().finish(job, steps)
+        if job == 0:
+            print(file=self.jobs[1], flush=True)
+        return complete
+
+
+class Arrival(Setting):
+    """One job is training when a second is launched, which imports PyTorch, trains and exits."""
+
+    def __init__(self, first=None, second=None, launcher=()):
+        super().__init__([job(256)], launcher=launcher, env=first, limit=30)
+        self.second = second
 
     def time(self, steps):
-        """Seconds until all have finished, the first job being the shortest. Infinite if one was cut off."""
-        time.sleep(SETTLE_SECONDS)
-        start, complete = time.monotonic(), True
-        for job in range(len(self.jobs)):
-            self.order(job, steps[job], limit=3600 if self.ranks else LIMIT_SECONDS)
-        for job in range(len(self.jobs)):
-            complete &= self.report(job)["steps"] == steps[job]
-            if self.kind == "ideal" and job == 0:
-                print("null", file=self.jobs[1], flush=True)
-        return time.monotonic() - start if complete else float("inf")
+        start = time.monotonic()
+        self.order(0, steps[0])
+        time.sleep(ARRIVAL_SECONDS)
+        process = self.start(job(256), self.second)
+        self.jobs.append(self.accept())
+        self.order(1, steps[1])
+        complete = self.finish(1, steps[1])
+        self.jobs.pop().close()
+        complete &= self.finish(0, steps[0])
+        process.wait()
+        return time.monotonic() - start if complete else math.inf
 
 
-def compare(title, steps, rounds, settings):
+def compare(title, steps, rounds, makers):
     """Prints each setting's median time, and returns ratio(a, b): the median of a's time over b's."""
     print(title, flush=True)
-    with contextlib.ExitStack() as stack:
-        started = {name: stack.enter_context(Setting(**options)) for name, options in settings.items()}
-        times = {name: [] for name in started}
-        for _ in range(rounds):
-            for name in random.sample(list(started), len(started)):
-                times[name].append(started[name].time(steps))
-    for name, seconds in times.items():
-        median = statistics.median(seconds)
-        print(f"  {name:34} {f'{median:.2f}' if median < float('inf') else f'over {LIMIT_SECONDS}'} s")
-    return lambda a, b: statistics.median(x / y for x, y in zip(times[a], times[b]))
+    with started(makers) as settings:
+        rows = take_turns(settings, steps, rounds)
+    for name in makers:
+        median = statistics.median(row[name] for row in rows)
+        print(f"  {name:34} {f'{median:.2f} s' if median < math.inf else 'cut off'}")
+    return partial(ratio, rows)
 
 
 def figure(name, value, target=""):
     print(f"  {name:34} {value:.3f}   {target and f'target: {target}'}", flush=True)
 
 
+def arrival(rounds):
+    by_hand = partial(Arrival, ONE, ONE)
+    makers = {
+        "1 thread each": by_hand,
+        "the same again": by_hand,
+        "allot run": partial(Arrival, launcher=RUN),
+    }
+    ratio = compare("A second job arrives, against the best fixed counts", ARRIVAL_STEPS, rounds, makers)
+    figure("control", ratio("the same again", "1 thread each"))
+    figure("1 thread each / allot run", ratio("1 thread each", "allot run"), "at least 0.95")
+
+
+def arrival_crowded(rounds):
+    makers = {
+        "without allot": Arrival,
+        "2 threads, then 1": partial(Arrival, TWO, ONE),
+        "1 thread, then 2": partial(Arrival, ONE, TWO),
+        "allot run": partial(Arrival, launcher=RUN),
+    }
+    ratio = compare("A second job arrives, against more threads than CPUs", ARRIVAL_STEPS, rounds, makers)
+    figure("without allot / allot run", ratio("without allot", "allot run"), "at least 2")
+    for name in ("2 threads, then 1", "1 thread, then 2"):
+        figure(f"{name} / allot run", ratio(name, "allot run"), "at least 0.95")
+
+
 def two_jobs(title, width, steps, rounds, ideal):
-    settings = {
-        "1 thread each": {"env": ONE},
-        "the same again": {"env": ONE},
-        "--elastic": {"launcher": ELASTIC},
+    makers = {
+        "1 thread each": partial(pair, width, env=ONE),
+        "the same again": partial(pair, width, env=ONE),
+        "--elastic": partial(pair, width, launcher=ELASTIC),
     }
     if ideal:
-        settings["ideal"] = {"env": ONE, "kind": "ideal"}
-    ratio = compare(title, steps, rounds, {name: {"width": width, **s} for name, s in settings.items()})
+        makers["ideal"] = partial(Ideal, width)
+    ratio = compare(title, steps, rounds, makers)
     figure("control", ratio("the same again", "1 thread each"))
     return ratio
 
@@ -117,49 +135,35 @@ def equal(rounds):
 
 
 def full_pools(title, width, steps, rounds):
-    settings = {
+    variables = {
         "1 thread each": ONE,
         "2 threads each": TWO,
         "2, passive": {**TWO, "OMP_WAIT_POLICY": "passive"},
         "2, short spin": {**TWO, "GOMP_SPINCOUNT": 1000, "KMP_BLOCKTIME": "20us"},
     }
-    compare(
-        f"Without allot: {title}",
-        steps,
-        3,
-        {name: {"width": width, "env": e} for name, e in settings.items()},
-    )
+    makers = {name: partial(pair, width, env=env) for name, env in variables.items()}
+    compare(f"Without allot: {title}", steps, rounds, makers)
 
 
 def equal_ranks(rounds):
-    job = {"width": 256, "kind": "ddp", "ranks": 2}
-    settings = {
-        "1 thread each": {**job, "env": ONE},
-        "the same again": {**job, "env": ONE},
-        "2 threads each": {**job, "env": {**TWO, "OMP_WAIT_POLICY": "passive"}},
-        "allot run": {**job, "launcher": RUN},
+    ranks = partial(Setting, [(*TORCHRUN, 2, JOB, "ddp", 256)], 2)
+    makers = {
+        "1 thread each": partial(ranks, env=ONE),
+        "the same again": partial(ranks, env=ONE),
+        "2 threads each": partial(ranks, env={**TWO, "OMP_WAIT_POLICY": "passive"}),
+        "allot run": partial(ranks, launcher=RUN),
     }
-    ratio = compare("Two equal ranks under torchrun", [100, 100], 2 * rounds, settings)
+    ratio = compare("Two equal ranks under torchrun", [100, 100], 2 * rounds, makers)
     figure("control", ratio("the same again", "1 thread each"))
     worst = max(ratio("allot run", "1 thread each"), ratio("allot run", "2 threads each"))
     figure("allot run / best by hand", worst, "at most 1.03")
-
-
-def loaders(ranks, rounds):
-    job = {"width": 256, "kind": "loaders", "ranks": ranks}
-    settings = {"without allot": job, "the same again": job, "allot run": {**job, "launcher": RUN}}
-    ratio = compare(
-        f"torchrun, {ranks} rank(s), NumPy-heavy loaders", [100 // ranks] * 2, 2 * rounds, settings
-    )
-    figure("control", ratio("the same again", "without allot"))
-    figure("allot run / without allot", ratio("allot run", "without allot"), "at most 1, within the control")
 
 
 def wake(rounds):
     """The borrower looks at its count and CPUs once a step, so each figure includes up to one step."""
     print("An idle owner wakes: milliseconds until the borrower is back to 1 thread on 1 CPU")
     delays = []
-    with Setting(256, ELASTIC) as setting:
+    with pair(256, launcher=ELASTIC) as setting:
         for _ in range(4 * rounds):
             setting.order(1, steps=10**6, limit=1.5)
             time.sleep(random.uniform(0.9, 1))
@@ -173,21 +177,27 @@ def wake(rounds):
 
 
 def start_up(rounds):
-    print("Milliseconds that --elastic adds to `allot run -- python -c CODE`")
+    print("Milliseconds that the hook adds to `allot run --static -- python -c CODE`")
     with Bed().start_daemon() as bed:
 
         def milliseconds(*command):
             start = time.monotonic()
-            bed.run(*command, check=True)
+            bed.run(*command, env={"PYTHONDONTWRITEBYTECODE": None}, timeout=None, check=True)
             return 1000 * (time.monotonic() - start)
 
-        for code in ("pass", "import numpy"):
+        for code, target in (("pass", 1), ("import numpy", 5)):
             python = (sys.executable, "-c", code)
-            added = [milliseconds(*ELASTIC, *python) - milliseconds(*RUN, *python) for _ in range(8 * rounds)]
-            figure(code, statistics.median(added))
+            rows = [
+                [milliseconds(*launcher, *python) for launcher in (RUN, STATIC, STATIC)]
+                for _ in range(10 * rounds)
+            ]
+            figure(code, statistics.median(hook - static for hook, static, _ in rows), f"at most {target}")
+            figure("control", statistics.median(again - static for _, static, again in rows))
 
 
 CASES = {
+    "arrival": arrival,
+    "arrival-crowded": arrival_crowded,
     "skewed-768": lambda rounds: skewed(768, 24, rounds, "at least 1.4"),
     "skewed-256": lambda rounds: skewed(256, 120, rounds),
     "equal": equal,
@@ -195,8 +205,6 @@ CASES = {
     "pools-skewed-256": lambda rounds: full_pools("work 1:6, width 256", 256, [120, 720], rounds),
     "pools-equal": lambda rounds: full_pools("equal work, width 256", 256, [250, 250], rounds),
     "ranks": equal_ranks,
-    "loaders-1": lambda rounds: loaders(1, rounds),
-    "loaders-2": lambda rounds: loaders(2, rounds),
     "wake": wake,
     "start-up": start_up,
 }

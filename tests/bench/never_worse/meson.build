@@ -1,0 +1,1 @@
+executable('openmp', 'openmp.c', c_args: '-fopenmp', link_args: '-fopenmp')
