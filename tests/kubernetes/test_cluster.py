@@ -19,7 +19,7 @@ DAEMONS = ("--namespace=kube-system", "daemonset/allotd")
 JOB = """
 import os, signal, sys
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-print("threads", os.getenv("OMP_NUM_THREADS"), flush=True)
+print("threads", os.environ["OMP_NUM_THREADS"], flush=True)
 signal.pause()
 """
 
