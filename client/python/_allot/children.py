@@ -61,6 +61,8 @@ def before_fork(frame: FrameType | None) -> None:
     _forked_threads = None
     native = sys.modules.get("_allot.native")
     if frame and frame.f_globals.get("__name__") in ("subprocess", "_allot.wrappers"):
+        if native:
+            native.follower.follower_expect_fork()
         return
     if native:
         native.follower.follower_before_fork()

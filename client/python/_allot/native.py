@@ -15,7 +15,7 @@ try:
 except OSError:
     liballot = ctypes.CDLL(os.path.join(_directory, "liballot.so.0"))
 
-# Calls through this handle keep the GIL.
+# Calls through this handle start with the GIL, and most keep it.
 follower = ctypes.PyDLL(os.path.join(_directory, "libfollower.so"))
 follower.follower_has_joined.restype = ctypes.c_bool
 follower.follower_torch_setter_would_add_threads.restype = ctypes.c_bool

@@ -125,6 +125,7 @@ def variable_written(name: bytes) -> None:
         _decided_on.update({name: variables.shown[name]})
         join()
     elif not joined and (name == b"ALLOT_WORKER" or _has_new_place()):
+        follower.follower_discover()
         decide()
     if name != startup.COUNT:
         follower.follower_step()

@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "client/python/native/driver.h"
 #include "common/rules/formula.h"
 
 static struct held {
@@ -39,14 +38,8 @@ static bool can_be_asked(const struct runtime *runtime)
     return runtime->kind != RUNTIME_OTHER && (runtime->kind != RUNTIME_TORCH || torch_allowed);
 }
 
-static bool identify(const struct library *library)
+void counts_adopt(struct limits limits, unsigned exported)
 {
-    return driver_identify(library) || runtimes_identify(library);
-}
-
-void counts_discover(struct limits limits, unsigned exported)
-{
-    libraries_visit_new(identify);
     FOREACH_RUNTIME(runtime) {
         if (!runtime->count) {
             runtime->limits = limits;
@@ -260,14 +253,14 @@ bool counts_resized_torch(void)
     return torch_resized;
 }
 
-void counts_before_fork(void)
+void counts_before_fork(bool libgomp_can_offload)
 {
     bool had_threads = false;
     FOREACH_RUNTIME(runtime)
         if (runtime_is_per_thread(runtime))
             had_threads |= larger(runtime->largest,
                                   can_be_asked(runtime) ? (unsigned)runtime->get() : runtime->count) > 1;
-    safe_to_fork = !libgomp_lost_threads && (!had_threads || runtimes_prepare_fork());
+    safe_to_fork = !libgomp_lost_threads && (!had_threads || runtimes_prepare_fork(libgomp_can_offload));
 }
 
 void counts_in_forked_child(void)
@@ -306,7 +299,7 @@ void counts_describe(struct standing *standing)
     FOREACH_RUNTIME(runtime) {
         char note[NOTE_SIZE];
         bool still_loading = runtime == torch && !torch_allowed;
-        bool part_of_torch = torch && runtime != torch && runtime->openmp == torch->openmp;
+        bool part_of_torch = torch && runtime != torch && runtime->openmp.handle == torch->openmp.handle;
         if (still_loading || part_of_torch)
             continue;
         bool follows = !explain(runtime, note), counted = !torch || runtime->kind != RUNTIME_OTHER;

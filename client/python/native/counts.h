@@ -28,8 +28,9 @@ struct standing {
     char note[NOTE_SIZE];
 };
 
-/* Looks for new runtimes, which were loaded under `limits` while OMP_NUM_THREADS said `exported`. */
-void counts_discover(struct limits limits, unsigned exported);
+/* Takes note that the newly published runtimes were loaded under `limits` while OMP_NUM_THREADS said
+ * `exported`. */
+void counts_adopt(struct limits limits, unsigned exported);
 
 /* PyTorch is left alone until the guards that watch for torch.compile are in place. */
 void counts_allow_torch(void);
@@ -65,7 +66,7 @@ void counts_use_one_thread(bool on);
 /* Whether PyTorch's setter has been called by allot. */
 bool counts_resized_torch(void);
 
-void counts_before_fork(void);
+void counts_before_fork(bool libgomp_can_offload);
 void counts_in_forked_child(void);
 
 void counts_describe(struct standing *standing);

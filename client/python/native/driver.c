@@ -27,28 +27,47 @@ static uint64_t active_devices;
 static int last_current = -1;
 static char chosen[ADDRESS_SIZE];
 
-static void find_calls(struct driver *driver, void *handle, const char *const names[4])
+static void adopt_cuda(const void *found)
 {
-    struct driver found = {dlsym(handle, names[0]), dlsym(handle, names[1]), dlsym(handle, names[2]),
-                           dlsym(handle, names[3])};
     pthread_mutex_lock(&lock);
-    if (found.count && found.context_state && found.bus_id && found.current_device)
-        *driver = found;
+    cuda = *(const struct driver *)found;
     pthread_mutex_unlock(&lock);
 }
 
-bool driver_identify(const struct library *library)
+static void adopt_hip(const void *found)
+{
+    pthread_mutex_lock(&lock);
+    hip = *(const struct driver *)found;
+    pthread_mutex_unlock(&lock);
+}
+
+static void adopt_hsa(const void *found)
+{
+    hsa_system_info = *(void *const *)found;
+}
+
+static void find_calls(struct library *library, void (*adopt)(const void *found), const char *const names[4])
+{
+    void *handle = library->handle;
+    struct driver found = {dlsym(handle, names[0]), dlsym(handle, names[1]), dlsym(handle, names[2]),
+                           dlsym(handle, names[3])};
+    if (found.count && found.context_state && found.bus_id && found.current_device)
+        library_note(library, adopt, &found, sizeof found);
+}
+
+bool driver_identify(struct library *library)
 {
     static const char *const cuda_calls[] = {"cuDeviceGetCount", "cuDevicePrimaryCtxGetState",
                                              "cuDeviceGetPCIBusId", "cuCtxGetDevice"};
     static const char *const hip_calls[] = {"hipGetDeviceCount", "hipDevicePrimaryCtxGetState",
                                             "hipDeviceGetPCIBusId", "hipGetDevice"};
     if (text_starts_with(library->file, "libcuda.so"))
-        find_calls(&cuda, library->handle, cuda_calls);
+        find_calls(library, adopt_cuda, cuda_calls);
     else if (text_starts_with(library->file, "libamdhip64"))
-        find_calls(&hip, library->handle, hip_calls);
+        find_calls(library, adopt_hip, hip_calls);
     else if (text_starts_with(library->file, "libhsa-runtime64"))
-        hsa_system_info = dlsym(library->handle, "hsa_system_get_info");
+        library_note(library, adopt_hsa, &(void *){dlsym(library->handle, "hsa_system_get_info")},
+                     sizeof(void *));
     else
         return false;
     return true;

@@ -9,7 +9,7 @@
 enum { ADDRESS_SIZE = 32 };
 
 /* Takes note of a library if it is a driver, and returns whether it is. */
-bool driver_identify(const struct library *library);
+bool driver_identify(struct library *library);
 
 /* Whether the program has initialised a driver. */
 bool driver_is_in_use(void);

@@ -1,7 +1,8 @@
 /* What Python calls: _allot/native.py loads this library, and the hook and the `allot` package share it.
  *
  * It is in C so that a process pays for no compiling when it loads a runtime, and so that a resize runs no
- * Python code. Callers hold the GIL. `lock` is for builds of Python that have none. */
+ * Python code. Callers hold the GIL. `lock` is for builds of Python that have none. The calls that
+ * discover() give the GIL up for a moment, for the reason in libraries.h. */
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -17,6 +18,17 @@
 #define EXPORTED __attribute__((visibility("default")))
 #define LOCK_UNTIL_RETURN __attribute__((cleanup(unlock), unused)) int locked = pthread_mutex_lock(&lock)
 
+/* These are in CPython's stable ABI. */
+void *PyEval_SaveThread(void);
+void PyEval_RestoreThread(void *state);
+
+#define WITHOUT_GIL(statement)                                                                               \
+    do {                                                                                                     \
+        void *state = PyEval_SaveThread();                                                                   \
+        statement;                                                                                           \
+        PyEval_RestoreThread(state);                                                                         \
+    } while (0)
+
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static bool elastic;
 static struct limits limits;
@@ -28,7 +40,7 @@ static unsigned package_joins, package_syncers;
 static unsigned executor_threads; /* the most that an executor runs, or 0 if none has run a task */
 
 static allot_member *_Atomic awaited_member;
-static unsigned hold_changes_at_last_look;
+static unsigned hold_changes_at_last_look, last_aim;
 
 static void unlock(const int *unused)
 {
@@ -45,9 +57,34 @@ static struct aim current_aim(bool with_loan)
     return (struct aim){at_least_one(worker_threads), at_least_one(worker_threads)};
 }
 
+static bool identify(struct library *library)
+{
+    return driver_identify(library) || runtimes_identify(library);
+}
+
+static struct scan *scan_libraries(void)
+{
+    return libraries_scan(identify);
+}
+
+static void publish(struct scan *scan)
+{
+    LOCK_UNTIL_RETURN;
+    libraries_publish(scan);
+    counts_adopt(limits, variables_number("OMP_NUM_THREADS"));
+}
+
+/* Neither this nor discover() may be called with `lock`. */
+static struct scan *scan_without_gil(void)
+{
+    struct scan *scan;
+    WITHOUT_GIL(scan = scan_libraries());
+    return scan;
+}
+
 static void discover(void)
 {
-    counts_discover(limits, variables_number("OMP_NUM_THREADS"));
+    publish(scan_without_gil());
 }
 
 /* A launcher's default that does not bind this process is lifted only while a runtime loads, since it still
@@ -104,12 +141,12 @@ static void report(const struct aim *aim, bool final)
 
 static unsigned step(bool with_loan)
 {
-    discover();
     if (!record_member())
         return at_least_one(worker_threads);
     hold_if_unsafe();
     struct aim aim = current_aim(with_loan);
     counts_apply(&aim);
+    last_aim = aim.threads;
     export_count(&aim);
     report(&aim, !watcher_is_running());
     return aim.threads;
@@ -157,10 +194,10 @@ static bool wait_for_grant(int milliseconds)
     return seen != before;
 }
 
-static void look(bool overdue, bool idle)
+static void look(struct scan *scan, bool overdue, bool idle)
 {
     LOCK_UNTIL_RETURN;
-    discover();
+    publish(scan);
     adopt_device();
     if (record_member()) {
         struct aim aim = current_aim(elastic);
@@ -170,13 +207,23 @@ static void look(bool overdue, bool idle)
             report(&aim, false);
         const struct runtime *torch = runtimes_torch();
         if (torch && (counts_are_held() || record_is_fixed() || record_is_pinned() || !follows_unasked()))
-            libgomp_throttle_if_squeezed(torch->openmp, torch->count);
+            libgomp_throttle_if_squeezed(&torch->openmp, torch->count);
     }
     hold_changes_at_last_look = counts_hold_changes();
 }
 
+static bool is_about_to_resize_torch(void)
+{
+    LOCK_UNTIL_RETURN;
+    return follows_unasked() && record_member() && runtimes_torch() &&
+           current_aim(elastic).threads != last_aim;
+}
+
 static void step_unasked(void)
 {
+    /* A library that forbids the resize may have been loaded since the watcher's scan. */
+    if (is_about_to_resize_torch())
+        discover();
     LOCK_UNTIL_RETURN;
     driver_poll_current();
     adopt_device();
@@ -184,7 +231,7 @@ static void step_unasked(void)
         step(elastic);
 }
 
-static const struct watch watch = {wait_for_grant, look, step_unasked};
+static const struct watch watch = {wait_for_grant, scan_libraries, look, step_unasked};
 
 /* The hook */
 
@@ -198,8 +245,10 @@ EXPORTED void follower_start(const char *exported_names, bool borrows)
 /* Says what OMP_NUM_THREADS means for the runtimes that are loaded from now on. */
 EXPORTED void follower_limit(unsigned users, unsigned launchers, bool written_after_start)
 {
+    struct scan *scan = scan_without_gil();
     LOCK_UNTIL_RETURN;
-    counts_discover(limits, record_member() ? current_aim(false).budget : worker_threads);
+    libraries_publish(scan);
+    counts_adopt(limits, record_member() ? current_aim(false).budget : worker_threads);
     limits = (struct limits){users, launchers};
     program_wrote_count = written_after_start && users;
 }
@@ -222,11 +271,16 @@ EXPORTED unsigned follower_join(enum place place, int rank)
     return allot_is_guest(record_member()) ? 0 : aim.budget;
 }
 
-/* Makes the process a worker, which runs at most `threads` threads and does not join. */
+EXPORTED void follower_discover(void)
+{
+    discover();
+}
+
+/* Makes the process a worker, which runs at most `threads` threads and does not join. It does not scan, since
+ * a forked child may have inherited the loader's lock from another thread. */
 EXPORTED void follower_work(unsigned threads)
 {
     LOCK_UNTIL_RETURN;
-    discover();
     worker_threads = threads;
     counts_narrow(threads);
     variables_export(threads, threads);
@@ -236,8 +290,8 @@ EXPORTED void follower_work(unsigned threads)
 /* Starts to watch a worker that has initialised a driver, so that it joins once it has a device. */
 EXPORTED void follower_watch_for_device(void)
 {
-    LOCK_UNTIL_RETURN;
     discover();
+    LOCK_UNTIL_RETURN;
     if (!watcher_is_running() && driver_is_in_use())
         watcher_start(&watch);
 }
@@ -245,8 +299,8 @@ EXPORTED void follower_watch_for_device(void)
 /* Brackets the import of a runtime. */
 EXPORTED void follower_load(bool begins)
 {
-    LOCK_UNTIL_RETURN;
     discover();
+    LOCK_UNTIL_RETURN;
     loading += begins ? 1 : loading ? -1 : 0;
     if (!record_member())
         return;
@@ -259,11 +313,12 @@ EXPORTED void follower_load(bool begins)
 /* Brackets the import of PyTorch, whose libraries are in `directory`. That is NULL afterwards. */
 EXPORTED void follower_load_torch(const char *directory)
 {
-    LOCK_UNTIL_RETURN;
+    pthread_mutex_lock(&lock);
     bool is_watched = directory && record_member();
     libgomp_allow_spinning(is_watched, elastic);
-    if (is_watched)
-        libgomp_load_unbound(directory);
+    pthread_mutex_unlock(&lock);
+    if (is_watched && !libgomp_places_threads())
+        WITHOUT_GIL(libgomp_load_unbound(directory));
 }
 
 EXPORTED void follower_step(void)
@@ -308,19 +363,19 @@ EXPORTED void follower_name_other_runtime(const char *name)
 {
     LOCK_UNTIL_RETURN;
     runtimes_add_other(name);
-    discover();
+    publish(NULL);
 }
 
 /* Gives back any loan, and keeps the counts that `hold` concerns from changing. */
 EXPORTED void follower_hold(enum hold hold, const char *reason, unsigned own_torch_count)
 {
+    discover();
     LOCK_UNTIL_RETURN;
     if (hold == HOLD_TORCH_COUNT || hold == HOLD_LIMITS) {
         counts_hold(hold, reason, current_aim(false).budget, own_torch_count);
     } else {
         /* The count is for good, so it has to be the one that goes with the device. */
         if (watcher_is_running()) {
-            discover();
             driver_poll();
             driver_poll_current();
             adopt_device();
@@ -339,8 +394,9 @@ EXPORTED void follower_release(enum hold hold)
 
 EXPORTED void follower_limit_torch(unsigned launchers)
 {
-    LOCK_UNTIL_RETURN;
+    pthread_mutex_lock(&lock);
     counts_limit_torch(launchers);
+    pthread_mutex_unlock(&lock);
     step_unasked();
 }
 
@@ -354,19 +410,29 @@ EXPORTED bool follower_torch_setter_would_add_threads(void)
 
 EXPORTED void follower_use_one_thread(bool on)
 {
-    LOCK_UNTIL_RETURN;
     if (on)
         discover();
+    LOCK_UNTIL_RETURN;
     counts_use_one_thread(on);
 }
 
 /* Forks */
 
+/* All that a fork needs whose child is about to exec. */
+EXPORTED void follower_expect_fork(void)
+{
+    WITHOUT_GIL(libraries_expect_fork());
+}
+
 EXPORTED void follower_before_fork(void)
 {
-    LOCK_UNTIL_RETURN;
     discover();
-    counts_before_fork();
+    bool can_offload = false;
+    if (runtimes_use_libgomp())
+        WITHOUT_GIL(can_offload = runtimes_probe_offloading());
+    follower_expect_fork();
+    LOCK_UNTIL_RETURN;
+    counts_before_fork(can_offload);
     driver_before_fork();
 }
 
@@ -389,6 +455,7 @@ EXPORTED void follower_in_forked_child(void)
 /* Returns 0 or a negative errno. Only the first of several joins has a say in the name and the count. */
 EXPORTED int follower_enter(const char *name, unsigned pin)
 {
+    discover();
     LOCK_UNTIL_RETURN;
     if (package_joins++)
         return 0;
@@ -407,6 +474,7 @@ EXPORTED int follower_enter(const char *name, unsigned pin)
 /* Undoes one follower_enter(). Under the hook, the process goes back to being the hook's member. */
 EXPORTED void follower_exit(bool has_synced)
 {
+    discover();
     LOCK_UNTIL_RETURN;
     if (has_synced && package_syncers == 1)
         step(false);
@@ -425,6 +493,7 @@ EXPORTED void follower_exit(bool has_synced)
 /* Applies the grant for the calling thread, and returns the count. */
 EXPORTED unsigned follower_sync(bool first)
 {
+    discover();
     LOCK_UNTIL_RETURN;
     if (first && package_joins && !package_syncers++ && !facts.borrows)
         tell_facts();
@@ -458,8 +527,8 @@ EXPORTED void follower_report_executors(unsigned threads)
 /* Gives the calling thread, which has run no operation yet, a count of 1. Other threads keep theirs. */
 EXPORTED void follower_confine_new_thread(void)
 {
-    LOCK_UNTIL_RETURN;
     discover();
+    LOCK_UNTIL_RETURN;
     FOREACH_RUNTIME(runtime)
         if (runtime_is_per_thread(runtime))
             runtime_narrow(runtime, 1);

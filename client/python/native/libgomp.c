@@ -35,11 +35,13 @@ static void *load(void *path)
     return NULL;
 }
 
+bool libgomp_places_threads(void)
+{
+    return getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY");
+}
+
 void libgomp_load_unbound(const char *directory)
 {
-    /* With these, libgomp would also place threads on the CPUs that it counts. */
-    if (getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY"))
-        return;
     DIR *files = opendir(directory);
     for (const struct dirent *file; files && (file = readdir(files));) {
         char path[PATH_MAX];
@@ -106,16 +108,16 @@ static void *keep_team(void *unused)
     return unused;
 }
 
-void libgomp_throttle_if_squeezed(void *openmp, unsigned threads)
+void libgomp_throttle_if_squeezed(const struct openmp *openmp, unsigned threads)
 {
     struct cpuset mask;
     unsigned cpus = sysconf(_SC_NPROCESSORS_ONLN);
     /* With more threads than the node has CPUs, it is throttled already. */
     if (threads < 2 || threads > cpus || cpuset_get_affinity(getpid(), &mask) < 0 ||
-        cpuset_count(&mask) >= threads || dlsym(openmp, "__kmpc_fork_call"))
+        cpuset_count(&mask) >= threads || !openmp->is_libgomp)
         return;
     throttled_until = clock_now() + THROTTLE_LINGERS;
-    if (has_team || !(run_team = dlsym(openmp, "GOMP_parallel")))
+    if (has_team || !(run_team = openmp->run_team))
         return;
     /* A team's first thread is not counted. */
     team_size = cpus - threads + 2;

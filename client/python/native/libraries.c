@@ -2,17 +2,41 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-struct known {
+/* The thread that forks may itself hold the lock that a scan is waiting for. */
+enum { LONGEST_FORK_WAIT_MS = 2000 };
+
+struct sighting {
     const void *headers; /* tells one loaded library from another */
-    char *unvisited_path;
+    char *path;
+    struct library library;
+    struct sighting *next;
 };
 
-static struct known *known;
-static size_t known_count;
-static unsigned long long loads_seen;
+struct scan {
+    unsigned long long loads;
+    struct sighting *first, **end;
+};
+
+/* It only ever grows at its head, so scans read it without a lock. */
+static struct sighting *_Atomic published;
+static atomic_ullong loads_seen;
+
+static atomic_uint scans_running, forks_expected;
+static _Thread_local bool expects_fork;
+
+static bool is_published(const void *headers)
+{
+    for (const struct sighting *each = published; each; each = each->next)
+        if (each->headers == headers)
+            return true;
+    return false;
+}
 
 static int read_loads(struct dl_phdr_info *info, size_t size, void *loads)
 {
@@ -22,17 +46,15 @@ static int read_loads(struct dl_phdr_info *info, size_t size, void *loads)
 }
 
 /* It runs under the loader's lock, where opening a library could deadlock, so it only takes notes. */
-static int note_library(struct dl_phdr_info *info, size_t size, void *unused)
+static int sight_library(struct dl_phdr_info *info, size_t size, void *argument)
 {
     (void)size;
-    (void)unused;
-    for (size_t i = 0; i < known_count; i++)
-        if (known[i].headers == info->dlpi_phdr)
-            return 0;
-    struct known *longer = realloc(known, (known_count + 1) * sizeof *known);
-    if (longer) {
-        known = longer;
-        known[known_count++] = (struct known){info->dlpi_phdr, strdup(info->dlpi_name)};
+    struct scan *scan = argument;
+    struct sighting *sighting = is_published(info->dlpi_phdr) ? NULL : malloc(sizeof *sighting);
+    if (sighting) {
+        *sighting = (struct sighting){info->dlpi_phdr, strdup(info->dlpi_name)};
+        *scan->end = sighting;
+        scan->end = &sighting->next;
     }
     return 0;
 }
@@ -58,25 +80,89 @@ static bool find_names(struct library *library)
     return library->names;
 }
 
-void libraries_visit_new(bool (*visit)(const struct library *library))
+static struct scan *scan_new(bool (*inspect)(struct library *library))
 {
     unsigned long long loads = 0;
     dl_iterate_phdr(read_loads, &loads);
-    if (loads == loads_seen)
-        return;
-    loads_seen = loads;
-    size_t first = known_count;
-    dl_iterate_phdr(note_library, NULL);
-    for (size_t i = first; i < known_count; i++) {
-        char *path = known[i].unvisited_path;
-        const char *slash = path ? strrchr(path, '/') : NULL;
-        if (slash) {
-            struct library library = {path, slash + 1, dlopen(path, RTLD_LAZY | RTLD_NOLOAD)};
-            if (library.handle && !(find_names(&library) && visit(&library)))
-                dlclose(library.handle);
-        }
-        free(path);
+    struct scan *scan = loads == loads_seen ? NULL : malloc(sizeof *scan);
+    if (!scan)
+        return NULL;
+    *scan = (struct scan){loads, NULL, &scan->first};
+    dl_iterate_phdr(sight_library, scan);
+    for (struct sighting *each = scan->first; each; each = each->next) {
+        const char *slash = each->path ? strrchr(each->path, '/') : NULL;
+        if (!slash)
+            continue;
+        struct library *library = &each->library;
+        *library = (struct library){each->path, slash + 1, dlopen(each->path, RTLD_LAZY | RTLD_NOLOAD)};
+        if (library->handle && !(find_names(library) && inspect(library)))
+            dlclose(library->handle);
     }
+    return scan;
+}
+
+struct scan *libraries_scan(bool (*inspect)(struct library *library))
+{
+    scans_running++;
+    struct scan *scan = forks_expected ? NULL : scan_new(inspect);
+    scans_running--;
+    return scan;
+}
+
+void library_note(struct library *library, void (*adopt)(const void *finding), const void *finding,
+                  size_t size)
+{
+    library->adopt = adopt;
+    library->finding = malloc(size);
+    if (library->finding)
+        memcpy(library->finding, finding, size);
+}
+
+void libraries_publish(struct scan *scan)
+{
+    if (!scan)
+        return;
+    for (struct sighting *each = scan->first, *next; each; each = next) {
+        next = each->next;
+        bool is_new = !is_published(each->headers);
+        if (is_new && each->library.finding)
+            each->library.adopt(each->library.finding);
+        free(each->library.finding);
+        free(each->path);
+        if (is_new) {
+            *each = (struct sighting){.headers = each->headers, .next = published};
+            published = each;
+        } else {
+            free(each);
+        }
+    }
+    loads_seen = scan->loads;
+    free(scan);
+}
+
+void libraries_expect_fork(void)
+{
+    forks_expected += !expects_fork;
+    expects_fork = true;
+    for (int waited = 0; scans_running && waited < LONGEST_FORK_WAIT_MS; waited++)
+        usleep(1000);
+}
+
+static void after_fork_in_parent(void)
+{
+    forks_expected -= expects_fork;
+    expects_fork = false;
+}
+
+static void after_fork_in_child(void)
+{
+    scans_running = forks_expected = 0;
+    expects_fork = false;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, after_fork_in_parent, after_fork_in_child);
 }
 
 bool library_mentions(const struct library *library, const char *name)

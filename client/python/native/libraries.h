@@ -1,4 +1,8 @@
-/* The shared libraries in this process. */
+/* The shared libraries in this process.
+ *
+ * A thread of the program may hold the loader's lock while it waits for the GIL, as threadpoolctl's callback
+ * does. So whatever enters the loader, dlsym() included, is done in a scan, which holds neither the GIL nor
+ * any lock. What a scan has found takes effect when it is published. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,11 +14,28 @@ struct library {
     void *handle;
     const char *names; /* its dynamic string table */
     size_t names_size;
+
+    void (*adopt)(const void *finding);
+    void *finding;
 };
 
-/* Visits each library that has been loaded since the last call. If `visit` returns true, the library's handle
- * stays open. Costs next to nothing while there is none. */
-void libraries_visit_new(bool (*visit)(const struct library *library));
+struct scan;
+
+/* Inspects each library that no published scan has seen. If `inspect` returns true, the library's handle
+ * stays open. Scans may overlap, so it must change nothing but through library_note(). Returns NULL, at next
+ * to no cost, if there is nothing new or a fork is expected. */
+struct scan *libraries_scan(bool (*inspect)(struct library *library));
+
+/* Has `adopt` called with a copy of `finding` when the scan is published, once for each library. */
+void library_note(struct library *library, void (*adopt)(const void *finding), const void *finding,
+                  size_t size);
+
+/* Frees the scan, which may be NULL. It does not enter the loader. */
+void libraries_publish(struct scan *scan);
+
+/* A child would inherit the loader's lock from a scan, so this keeps scans out until the calling thread has
+ * forked. Call it without the GIL. */
+void libraries_expect_fork(void);
 
 /* Whether it defines, imports or links to something whose name ends in `name`. Unlike dlsym(), this shows its
  * imports and leaves out its dependencies. */

@@ -14,15 +14,30 @@ enum { OPENBLAS_PTHREADS = 1, OMP_PAUSE_SOFT = 1 };
 struct runtime runtimes[MOST_RUNTIMES];
 unsigned runtime_count;
 
-static void *mkl_openmp;
+static struct openmp mkl_openmp;
 
-static struct runtime *add(enum runtime_kind kind, const char *name, void *handle)
+/* Publishing what a scan has found */
+
+static struct runtime named(enum runtime_kind kind, const char *name)
 {
-    static struct runtime overflow;
-    struct runtime *runtime = runtime_count < MOST_RUNTIMES ? &runtimes[runtime_count++] : &overflow;
-    *runtime = (struct runtime){.kind = kind, .handle = handle};
-    snprintf(runtime->name, sizeof runtime->name, "%.*s", (int)strcspn(name, "/"), name);
+    struct runtime runtime = {.kind = kind};
+    snprintf(runtime.name, sizeof runtime.name, "%.*s", (int)strcspn(name, "/"), name);
     return runtime;
+}
+
+static void add(const void *found)
+{
+    if (runtime_count == MOST_RUNTIMES)
+        return;
+    struct runtime *runtime = &runtimes[runtime_count++];
+    *runtime = *(const struct runtime *)found;
+    if (runtime->own_variable && text_number(getenv(runtime->own_variable), INT32_MAX) <= 0)
+        runtime->own_variable = NULL;
+}
+
+static void add_by_name(const void *name)
+{
+    runtimes_add_other(name);
 }
 
 void runtimes_add_other(const char *name)
@@ -30,36 +45,79 @@ void runtimes_add_other(const char *name)
     FOREACH_RUNTIME(runtime)
         if (strcmp(runtime->name, name) == 0)
             return;
-    add(RUNTIME_OTHER, name, NULL);
+    struct runtime other = named(RUNTIME_OTHER, name);
+    add(&other);
 }
 
-static const char *if_set(const char *variable)
+static void add_openmp_user(const void *found)
 {
-    return text_number(getenv(variable), INT32_MAX) > 0 ? variable : NULL;
+    const struct runtime *user = found;
+    FOREACH_RUNTIME(known)
+        if (known->kind == RUNTIME_OTHER && known->openmp.handle == user->openmp.handle &&
+            known->sizes_by_count >= user->sizes_by_count)
+            return;
+    add(user);
 }
 
-static void add_resizable(struct runtime *runtime, const char *getter, const char *setter,
-                          const char *variable)
+static void adopt_mkl_openmp(const void *found)
 {
-    runtime->get = dlsym(runtime->handle, getter);
-    runtime->set = dlsym(runtime->handle, setter);
-    runtime->own_variable = if_set(variable);
+    mkl_openmp = *(const struct openmp *)found;
+}
+
+static void give_up_mkl(const void *unused)
+{
+    (void)unused;
+    FOREACH_RUNTIME(runtime)
+        if (runtime->kind == RUNTIME_MKL)
+            runtime->kind = RUNTIME_OTHER;
+}
+
+/* Scanning */
+
+static struct openmp find_openmp(const struct library *library, const char *symbol)
+{
+    void *handle = library_provider(library, symbol);
+    if (!handle)
+        return (struct openmp){0};
+    return (struct openmp){handle,
+                           !dlsym(handle, "__kmpc_fork_call"),
+                           dlsym(handle, "omp_get_level"),
+                           dlsym(handle, "omp_set_num_threads"),
+                           dlsym(handle, "omp_pause_resource_all"),
+                           dlsym(handle, "GOMP_parallel")};
+}
+
+static void note_resizable(struct library *library, struct runtime *runtime, const char *getter,
+                           const char *setter, const char *variable)
+{
+    runtime->get = dlsym(library->handle, getter);
+    runtime->set = dlsym(library->handle, setter);
+    runtime->own_variable = variable;
     if (!runtime->get || !runtime->set)
         runtime->kind = RUNTIME_OTHER;
+    library_note(library, add, runtime, sizeof *runtime);
 }
 
-static void add_torch(const struct library *library)
+static void note_torch(struct library *library)
 {
-    struct runtime *torch = add(RUNTIME_TORCH, "PyTorch", library->handle);
-    /* Only its own setter also drops the oneDNN plans that were made for the old count. */
-    add_resizable(torch, "_ZN2at15get_num_threadsEv", "_ZN2at15set_num_threadsEi", "MKL_NUM_THREADS");
+    static const char *const flags[DETERMINISM_FLAGS] = {"_ZNK2at7Context23deterministicAlgorithmsEv",
+                                                         "_ZNK2at7Context18deterministicCuDNNEv",
+                                                         "_ZNK2at7Context19deterministicMkldnnEv"};
+    struct runtime torch = named(RUNTIME_TORCH, "PyTorch");
     if (library_mentions(library, "omp_get_max_threads"))
-        torch->openmp = library_provider(library, "omp_get_max_threads");
-    if (!torch->openmp)
-        torch->kind = RUNTIME_OTHER;
+        torch.openmp = find_openmp(library, "omp_get_max_threads");
+    if (!torch.openmp.handle)
+        torch.kind = RUNTIME_OTHER;
+    torch.set_mkl_local = dlsym(library->handle, "MKL_Set_Num_Threads_Local");
+    torch.torch_context = dlsym(library->handle, "_ZN2at13globalContextEv");
+    for (size_t i = 0; i < DETERMINISM_FLAGS; i++)
+        torch.torch_flags[i] = dlsym(library->handle, flags[i]);
+    /* Only its own setter also drops the oneDNN plans that were made for the old count. */
+    note_resizable(library, &torch, "_ZN2at15get_num_threadsEv", "_ZN2at15set_num_threadsEi",
+                   "MKL_NUM_THREADS");
 }
 
-static bool add_openblas(const struct library *library)
+static bool note_openblas(struct library *library)
 {
     static const char *const spellings[][2] = {{"", ""},       {"", "64_"},       {"", "_64"},
                                                {"scipy_", ""}, {"scipy_", "64_"}, {"scipy_", "_64"}};
@@ -72,69 +130,73 @@ static bool add_openblas(const struct library *library)
             continue;
         snprintf(getter, sizeof getter, "%sopenblas_get_num_threads%s", prefix, suffix);
         snprintf(setter, sizeof setter, "%sopenblas_set_num_threads%s", prefix, suffix);
-        add_resizable(add(RUNTIME_OPENBLAS, "OpenBLAS", library->handle), getter, setter,
-                      "OPENBLAS_NUM_THREADS");
+        struct runtime openblas = named(RUNTIME_OPENBLAS, "OpenBLAS");
+        openblas.openblas_count = dlsym(library->handle, "blas_cpu_number");
+        note_resizable(library, &openblas, getter, setter, "OPENBLAS_NUM_THREADS");
         return true;
     }
     return false;
 }
 
-static bool add_openmp_user(const struct library *library)
+static void note_openmp_user(struct library *library)
 {
     const char *entry = library_mentions(library, "__kmpc_fork_call")      ? "__kmpc_fork_call"
                         : library_mentions(library, "GOMP_parallel")       ? "GOMP_parallel"
                         : library_mentions(library, "GOMP_parallel_start") ? "GOMP_parallel_start"
                                                                            : NULL;
     if (!entry)
-        return false;
+        return;
     bool is_openmp_itself = library_mentions(library, "omp_get_wtick") &&
                             library_mentions(library, "omp_get_ancestor_thread_num");
     /* PyTorch's extensions are written for a count that torch.set_num_threads() may change. */
     if (is_openmp_itself || library_mentions(library, "libc10.so"))
-        return false;
-    void *openmp = library_provider(library, entry);
-    bool sizes_by_count = library_mentions(library, "omp_get_max_threads");
-    FOREACH_RUNTIME(known)
-        if (known->kind == RUNTIME_OTHER && known->openmp == openmp &&
-            known->sizes_by_count >= sizes_by_count)
-            return false;
+        return;
     const char *package = strstr(library->path, "-packages/");
-    struct runtime *user = add(RUNTIME_OTHER, package ? strchr(package, '/') + 1 : library->file, NULL);
-    user->openmp = openmp;
-    user->sizes_by_count = sizes_by_count;
-    return false;
+    struct runtime user = named(RUNTIME_OTHER, package ? strchr(package, '/') + 1 : library->file);
+    user.openmp = find_openmp(library, entry);
+    user.sizes_by_count = library_mentions(library, "omp_get_max_threads");
+    library_note(library, add_openmp_user, &user, sizeof user);
 }
 
-bool runtimes_identify(const struct library *library)
+bool runtimes_identify(struct library *library)
 {
     if (strcmp(library->file, "libtorch_cpu.so") == 0) {
-        add_torch(library);
+        note_torch(library);
         return true;
     }
     if (text_starts_with(library->file, "libmkl_rt.")) {
-        add_resizable(add(RUNTIME_MKL, "MKL", library->handle), "MKL_Get_Max_Threads",
-                      "MKL_Set_Num_Threads_Local", "MKL_NUM_THREADS");
+        struct runtime mkl = named(RUNTIME_MKL, "MKL");
+        mkl.set_mkl_dynamic = dlsym(library->handle, "MKL_Set_Dynamic");
+        note_resizable(library, &mkl, "MKL_Get_Max_Threads", "MKL_Set_Num_Threads_Local", "MKL_NUM_THREADS");
         return true;
     }
     if (text_starts_with(library->file, "libmkl_")) {
-        if (text_starts_with(library->file, "libmkl_gnu_thread."))
-            mkl_openmp = library_provider(library, "GOMP_parallel");
+        if (text_starts_with(library->file, "libmkl_gnu_thread.")) {
+            struct openmp openmp = find_openmp(library, "GOMP_parallel");
+            library_note(library, adopt_mkl_openmp, &openmp, sizeof openmp);
+        }
         if (text_starts_with(library->file, "libmkl_tbb_thread."))
-            FOREACH_RUNTIME(runtime)
-                if (runtime->kind == RUNTIME_MKL)
-                    runtime->kind = RUNTIME_OTHER;
+            library_note(library, give_up_mkl, "", 1);
         return false;
     }
     if (library_mentions(library, "bli_thread_set_num_threads")) {
-        runtimes_add_other("BLIS");
+        library_note(library, add_by_name, "BLIS", sizeof "BLIS");
         return false;
     }
     /* Only OpenBLAS itself has this call. Whatever links to it would answer dlsym() too. */
     static const char mark[] = "openblas_get_parallel";
-    if (memmem(library->names, library->names_size, mark, sizeof mark - 1) && add_openblas(library))
+    if (memmem(library->names, library->names_size, mark, sizeof mark - 1) && note_openblas(library))
         return true;
-    return add_openmp_user(library);
+    note_openmp_user(library);
+    return false;
 }
+
+bool runtimes_probe_offloading(void)
+{
+    return dlopen("libgomp-plugin-nvptx.so.1", RTLD_LAZY) || dlopen("libgomp-plugin-gcn.so.1", RTLD_LAZY);
+}
+
+/* Using the runtimes */
 
 struct runtime *runtimes_torch(void)
 {
@@ -148,7 +210,7 @@ const struct runtime *runtimes_binding_torch(void)
 {
     const struct runtime *torch = runtimes_torch();
     FOREACH_RUNTIME(runtime)
-        if (torch && runtime->sizes_by_count && runtime->openmp == torch->openmp)
+        if (torch && runtime->sizes_by_count && runtime->openmp.handle == torch->openmp.handle)
             return runtime;
     return NULL;
 }
@@ -156,8 +218,7 @@ const struct runtime *runtimes_binding_torch(void)
 bool runtimes_in_operation(void)
 {
     const struct runtime *torch = runtimes_torch();
-    int (*level)(void) = torch ? dlsym(torch->openmp, "omp_get_level") : NULL;
-    return level && level();
+    return torch && torch->openmp.level && torch->openmp.level();
 }
 
 bool runtime_is_per_thread(const struct runtime *runtime)
@@ -165,9 +226,8 @@ bool runtime_is_per_thread(const struct runtime *runtime)
     return runtime->kind == RUNTIME_TORCH || runtime->kind == RUNTIME_MKL;
 }
 
-static void call_if_present(void *handle, const char *name, unsigned value)
+static void call_if_present(void (*function)(int), unsigned value)
 {
-    void (*function)(int) = dlsym(handle, name);
     if (function)
         function((int)value);
 }
@@ -175,8 +235,7 @@ static void call_if_present(void *handle, const char *name, unsigned value)
 void runtime_resize(struct runtime *runtime, unsigned threads)
 {
     /* MKL's dynamic mode would keep it within the cores that it saw at start-up. */
-    if (runtime->kind == RUNTIME_MKL)
-        call_if_present(runtime->handle, "MKL_Set_Dynamic", false);
+    call_if_present(runtime->set_mkl_dynamic, false);
     runtime->set((int)threads);
 }
 
@@ -186,14 +245,13 @@ void runtime_narrow(struct runtime *runtime, unsigned threads)
     if ((unsigned)runtime->get() == threads)
         return;
     if (runtime->kind == RUNTIME_TORCH) {
-        call_if_present(runtime->openmp, "omp_set_num_threads", threads);
-        call_if_present(runtime->handle, "MKL_Set_Num_Threads_Local", threads);
+        call_if_present(runtime->openmp.set, threads);
+        call_if_present(runtime->set_mkl_local, threads);
         return;
     }
     /* After a fork, OpenBLAS's setter starts the whole pool again, however few threads it is given. */
-    int *stored = runtime->kind == RUNTIME_OPENBLAS ? dlsym(runtime->handle, "blas_cpu_number") : NULL;
-    if (stored)
-        *stored = (int)threads;
+    if (runtime->openblas_count)
+        *runtime->openblas_count = (int)threads;
     else
         runtime->set((int)threads);
 }
@@ -221,35 +279,27 @@ void torch_set_default(const struct runtime *torch, unsigned threads)
 
 bool torch_is_deterministic(const struct runtime *torch)
 {
-    static const char *const flags[] = {"_ZNK2at7Context23deterministicAlgorithmsEv",
-                                        "_ZNK2at7Context18deterministicCuDNNEv",
-                                        "_ZNK2at7Context19deterministicMkldnnEv"};
-    void *(*context)(void) = dlsym(torch->handle, "_ZN2at13globalContextEv");
-    for (size_t i = 0; context && i < sizeof flags / sizeof *flags; i++) {
-        bool (*is_set)(void *) = dlsym(torch->handle, flags[i]);
-        if (is_set && is_set(context()))
+    for (size_t i = 0; torch->torch_context && i < DETERMINISM_FLAGS; i++)
+        if (torch->torch_flags[i] && torch->torch_flags[i](torch->torch_context()))
             return true;
-    }
     return false;
 }
 
-/* libgomp looks for devices before it pauses, and with one of these plug-ins that initialises the driver. */
-static bool libgomp_can_offload(void)
-{
-    return dlopen("libgomp-plugin-nvptx.so.1", RTLD_LAZY) || dlopen("libgomp-plugin-gcn.so.1", RTLD_LAZY);
-}
-
-static bool end_threads(void *openmp)
-{
-    bool handles_fork = !openmp || dlsym(openmp, "__kmpc_fork_call");
-    if (handles_fork)
-        return true;
-    int (*pause_all)(int kind) = dlsym(openmp, "omp_pause_resource_all");
-    return pause_all && !libgomp_can_offload() && pause_all(OMP_PAUSE_SOFT) == 0;
-}
-
-bool runtimes_prepare_fork(void)
+bool runtimes_use_libgomp(void)
 {
     const struct runtime *torch = runtimes_torch();
-    return end_threads(torch ? torch->openmp : NULL) && end_threads(mkl_openmp);
+    return (torch && torch->openmp.is_libgomp) || mkl_openmp.is_libgomp;
+}
+
+static bool end_threads(const struct openmp *openmp, bool can_offload)
+{
+    return !openmp->is_libgomp ||
+           (openmp->pause_all && !can_offload && openmp->pause_all(OMP_PAUSE_SOFT) == 0);
+}
+
+bool runtimes_prepare_fork(bool libgomp_can_offload)
+{
+    const struct runtime *torch = runtimes_torch();
+    return (!torch || end_threads(&torch->openmp, libgomp_can_offload)) &&
+           end_threads(&mkl_openmp, libgomp_can_offload);
 }

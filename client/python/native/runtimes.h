@@ -20,6 +20,18 @@ struct limits {
     unsigned launchers; /* a default that a launcher or framework had set */
 };
 
+/* An OpenMP library, and its calls. Any of them may be NULL. */
+struct openmp {
+    void *handle;
+    bool is_libgomp;
+    int (*level)(void);
+    void (*set)(int threads);
+    int (*pause_all)(int kind);
+    void (*run_team)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+};
+
+enum { DETERMINISM_FLAGS = 3 };
+
 struct runtime {
     enum runtime_kind kind;
     char name[47];
@@ -29,9 +41,15 @@ struct runtime {
     unsigned largest; /* the most threads that it has been seen to have */
 
     const char *own_variable; /* such as MKL_NUM_THREADS, if the user has given it a count with that */
-    void *handle, *openmp;
+    struct openmp openmp;
     int (*get)(void);
     void (*set)(int threads);
+
+    /* These are NULL where the runtime has none. */
+    void (*set_mkl_local)(int threads), (*set_mkl_dynamic)(int on);
+    int *openblas_count;
+    void *(*torch_context)(void);
+    bool (*torch_flags[DETERMINISM_FLAGS])(void *context);
 };
 
 enum { MOST_RUNTIMES = 24 };
@@ -41,8 +59,9 @@ extern unsigned runtime_count;
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): `each` is declared here */
 #define FOREACH_RUNTIME(each) for (struct runtime *each = runtimes; each < runtimes + runtime_count; each++)
 
-/* Adds the library's runtime, if it has one, and returns whether its handle must stay open. */
-bool runtimes_identify(const struct library *library);
+/* Part of a scan. Notes the library's runtime, if it has one, and returns whether its handle must stay open.
+ */
+bool runtimes_identify(struct library *library);
 void runtimes_add_other(const char *name);
 struct runtime *runtimes_torch(void);
 
@@ -66,4 +85,10 @@ bool torch_is_deterministic(const struct runtime *torch);
 
 /* libgomp's threads do not survive a fork, and a child's first team would wait for them for ever. This ends
  * the calling thread's, which libgomp starts again when it needs them. False if it cannot. */
-bool runtimes_prepare_fork(void);
+bool runtimes_prepare_fork(bool libgomp_can_offload);
+
+bool runtimes_use_libgomp(void);
+
+/* libgomp looks for devices before it pauses, which initialises the driver if it can offload. This enters the
+ * loader, as a scan does. */
+bool runtimes_probe_offloading(void);

@@ -37,9 +37,10 @@ static int step_on_main_thread(void *unused)
  * the call is queued with the GIL. That also keeps os.fork() from copying half a look. */
 static void visit(bool changed, bool idle)
 {
+    struct scan *scan = watch->scan();
     driver_poll();
     int state = PyGILState_Ensure();
-    watch->look(queued && !changed, idle);
+    watch->look(scan, queued && !changed, idle);
     if (!atomic_exchange(&queued, true) && Py_AddPendingCall(step_on_main_thread, NULL) != 0)
         queued = false;
     PyGILState_Release(state);

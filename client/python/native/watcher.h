@@ -4,12 +4,16 @@
 
 #include <stdbool.h>
 
+struct scan;
+
 struct watch {
     /* Called without the GIL. Returns true as soon as the grant changes, or false after `milliseconds`. */
     bool (*wait)(int milliseconds);
+    /* Called without the GIL, before each look. */
+    struct scan *(*scan)(void);
     /* Called on the watcher with the GIL. `overdue`: the main thread has not taken its last step yet. `idle`:
      * the process has used next to no CPU since the last look. */
-    void (*look)(bool overdue, bool idle);
+    void (*look)(struct scan *scan, bool overdue, bool idle);
     /* Called on the main thread after each look. */
     void (*step)(void);
 };
