@@ -142,6 +142,19 @@ say(*set(multiprocessing.get_context("fork").Pool(6).map(work, range(12), 1)))
     assert Program(node, source, env=on_device(0)).said() == [((1, 1),)]
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_such_workers_split_the_budget_and_not_the_exported_count(node, method):
+    source = f"""
+import multiprocessing
+def work(_):
+    import numpy
+    return native(), has_allots_threads()
+if __name__ == "__main__":
+    say(*set(multiprocessing.get_context("{method}").Pool(2).map(work, range(4), 1)))
+"""
+    assert Program(node, source).said() == [((24, False),)]
+
+
 def test_a_task_runner_that_sets_its_own_default_keeps_it_and_does_not_join(node):
     """As Ray's workers do."""
     source = """

@@ -27,7 +27,13 @@ def test_the_program_sees_its_own_module_path(node, path):
 def test_a_program_without_a_runtime_loads_nothing_and_starts_no_thread(node):
     show = "import os, sys; print(*sorted(sys.modules), len(os.listdir('/proc/self/task')))"
     plain, hooked = (set(output(node, *run, sys.executable, "-c", show).split()) for run in ((), RUN))
-    assert hooked - plain <= {"_allot", "_allot.imports", "_allot.startup", "sitecustomize"}
+    assert hooked - plain <= {
+        "_allot",
+        "_allot.imports",
+        "_allot.startup",
+        "_allot.wrappers",
+        "sitecustomize",
+    }
 
 
 def test_the_users_sitecustomize_runs_and_keeps_its_name(node):
@@ -150,6 +156,14 @@ def test_tracebacks_and_warnings_are_unchanged(node, program):
 def test_a_runtimes_module_is_what_it_would_be(node):
     program = "import numpy, pickle; print(pickle.dumps([numpy.__spec__, numpy.__loader__, numpy.eye(2)]))"
     assert output(node, *RUN, sys.executable, "-c", program) == output(node, sys.executable, "-c", program)
+
+
+def test_a_runtimes_spec_can_be_unpickled_without_the_hook(node):
+    program = "import importlib.util, pickle, sys; spec = importlib.util.find_spec('numpy')"
+    pickled = output(node, *RUN, sys.executable, "-c", f"{program}; print(pickle.dumps(spec))")
+    assert (
+        output(node, sys.executable, "-c", f"{program}; print(pickle.loads({pickled}) == spec)") == "True\n"
+    )
 
 
 def test_searching_for_a_runtime_does_not_join(node):

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-_EXPORTED = b"ALLOT_EXPORTED_THREADS"
-
 # A worker's count for the child that is being forked, 0 if it is no worker, or None if it is about to exec.
 _forked_threads: int | None = 0
 
@@ -50,6 +48,7 @@ def _worker_threads(frame: FrameType | None) -> int:
     """The count of a child that multiprocessing or os.fork() starts, or 0 if it is no worker."""
     workers, default = _pool_size(frame), variables.limits()[1]
     if workers:
+        call("process.decide_once")  # Only the daemon knows the budget that the workers are to split.
         return max(1, min(_budget() // workers, default or sys.maxsize))
     # A launcher's default holds for them as it would without allot, and so does a worker's own count.
     process = sys.modules.get("_allot.process")
@@ -59,15 +58,14 @@ def _worker_threads(frame: FrameType | None) -> int:
 def before_fork(frame: FrameType | None) -> None:
     global _forked_threads
     _forked_threads = None
-    native = sys.modules.get("_allot.native")
     if frame and frame.f_globals.get("__name__") in ("subprocess", "_allot.wrappers"):
-        if native:
+        if native := sys.modules.get("_allot.native"):
             native.follower.follower_expect_fork()
         return
-    if native:
+    _forked_threads = _worker_threads(frame)
+    if native := sys.modules.get("_allot.native"):
         native.follower.follower_before_fork()
         call("fork_warning.hide_own_threads")
-    _forked_threads = _worker_threads(frame)
 
 
 def in_forked_child() -> None:
@@ -110,7 +108,7 @@ def _rank_count(environment: dict[bytes, bytes]) -> int:
 
 def _completed(frame: FrameType, environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
     """A copy of os.environ lacks the counts that it hides. The program that gets it needs them."""
-    if b"ALLOT_JOB" not in environment:
+    if startup.JOB not in environment:
         return environment
     count, default = environment.get(startup.COUNT), variables.DEFAULT.encode()
     as_torchrun_does = count == b"1" and b"TORCHELASTIC_RUN_ID" in environment
@@ -122,11 +120,11 @@ def _completed(frame: FrameType, environment: dict[bytes, bytes]) -> dict[bytes,
         environment[default] = count
     # A native rank gets its share, as a Python one does. A Python rank's hook shows the default again.
     threads = _rank_count(environment) if not count or count == environment.get(default) == b"1" else 0
-    if not threads and not count and _EXPORTED in environment:
+    if not threads and not count and startup.EXPORTED in environment:
         threads = _budget()
     if threads:
-        environment[startup.COUNT] = environment[_EXPORTED] = b"%d" % threads
-    if exported := environment.get(_EXPORTED):
+        environment[startup.COUNT] = environment[startup.EXPORTED] = b"%d" % threads
+    if exported := environment.get(startup.EXPORTED):
         return dict.fromkeys(startup.hidden, exported) | environment
     return environment
 
@@ -137,14 +135,13 @@ def executing(frame: FrameType, args: tuple[Any, ...]) -> None:
         environment = _completed(frame, dict(assignment.split(b"=", 1) for assignment in assignments))
         # joblib's workers import NumPy before they read their first message.
         if _pool_size(frame):
-            environment[b"ALLOT_WORKER"] = b"%d" % _worker_threads(frame)
+            environment[startup.WORKER] = b"%d" % _worker_threads(frame)
         assignments[:] = map(b"=".join, environment.items())
 
 
 def spawning(frame: FrameType, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Comes before Popen._posix_spawn(self, args, executable, env, ...)."""
-    if args[3] is None and sys.version_info >= (3, 13):  # Earlier versions pass os.environ for None.
+    """Comes before os.execve() and os.posix_spawn(), whose third argument holds the variables."""
+    if len(args) < 3 or not hasattr(args[2], "items"):
         return None
-    given = os.environ if args[3] is None else args[3]
-    environment = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
-    return (*args[:3], _completed(frame, environment), *args[4:])
+    environment = {os.fsencode(name): os.fsencode(value) for name, value in args[2].items()}
+    return (*args[:2], _completed(frame, environment), *args[3:])

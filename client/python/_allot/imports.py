@@ -34,6 +34,9 @@ class _Spec(ModuleSpec):
             for target in (before if value else after).get(self.name, ()):
                 call(target, self)
 
+    def __reduce_ex__(self, _: object) -> "tuple[Any, ...]":
+        return ModuleSpec, (self.name, self.loader), self.__dict__
+
 
 class _Finder:
     @staticmethod

@@ -1,15 +1,15 @@
 """Decides what this process is, from what it does.
 
-It is nothing until it loads a runtime. Then it joins, and the daemon makes it a member or the guest of one,
-unless it is a worker of a pool. A worker runs its part of the budget and starts no thread for allot. It joins
-only when it is given a device or enters a process group.
+It is nothing until it loads a runtime or starts a pool. Then it joins, and the daemon makes it a member or
+the guest of one, unless it is a worker of a pool. A worker runs its part of the budget and starts no thread
+for allot. It joins only when it is given a device or enters a process group.
 """
 
 import atexit
 import os
 import sys
 
-from _allot import imports, native, startup, variables
+from _allot import imports, native, startup, variables, wrappers
 from _allot.native import follower
 
 TYPE_CHECKING = False
@@ -17,13 +17,18 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 has_runtime = False
+_has_decided = False
 joined = False
 # A worker's count, or 0 for a process that is no worker.
 worker_threads = 0
 _own_place: "set[str]" = set()
 _loading: "set[str]" = set()
 # The variables as of the last decision. A program that saves and restores os.environ has changed none.
-_decided_on: "dict[bytes, bytes]" = {}
+_decided_on: "dict[bytes, bytes | None]" = {}
+# The place variables that the program has written since it joined, and may take back.
+_written_later: "set[bytes]" = set()
+# Between os.environ.clear() and update(), the environment is not fit to show to the daemon.
+_is_cleared = False
 
 follower.follower_start(startup.FURTHER_COUNTS.encode(), os.environ.get("ALLOT_ELASTIC") == "1")
 atexit.register(native.stop)
@@ -34,20 +39,26 @@ def state_limits() -> None:
         follower.follower_limit(*variables.limits(), False)
 
 
+def decide_once() -> None:
+    global _has_decided
+    if not _has_decided:
+        _take_worker_count()
+        _has_decided = True
+        state_limits()
+        decide()
+
+
 def before_runtime(spec: "ModuleSpec") -> None:
     """Runs just before a runtime loads, so that it starts with the right count."""
     global has_runtime
-    if not has_runtime:
-        if "ALLOT_WORKER" in os.environ:
-            variable_written(b"ALLOT_WORKER")
-        has_runtime = True
-        state_limits()
-        decide()
+    first, has_runtime = not has_runtime, True
+    decide_once()
+    _loading.add(spec.name)
+    follower.follower_load(True)
+    if first:
         imports.when_imported("threadpoolctl", "guards.watch_threadpoolctl")
         for module in ("jax", "onnxruntime", "tensorflow"):
             imports.when_imported(module, "guards.name_other_runtime")
-    _loading.add(spec.name)
-    follower.follower_load(True)
     if spec.name == "torch":
         follower.follower_load_torch(os.fsencode(os.path.dirname(spec.origin or "") + "/lib"))
 
@@ -111,32 +122,62 @@ def join(rank: int = -1) -> None:
         os.write(2, f"{message}; allot run --threads N pins a count\n".encode())
 
 
-def variable_written(name: bytes) -> None:
+def _take_worker_count() -> bool:
     global worker_threads
-    if name == b"ALLOT_WORKER":
-        worker_threads = int(os.environ.pop("ALLOT_WORKER"))
+    if threads := variables.number("ALLOT_WORKER"):
+        worker_threads = threads
+        os.environ["ALLOT_WORKER"] = ""
         os.environ[variables.TAKEN_PLACE] = " ".join(variables.place())
-    if not has_runtime:
+    return bool(threads)
+
+
+def variable_written(name: bytes, function: str) -> None:
+    """`function` names the one that has set or deleted it."""
+    is_worker = name == startup.WORKER and _take_worker_count()
+    if not _has_decided or not (is_worker or name == startup.COUNT or startup.may_name_place(name)):
         return
     is_new = name in variables.shown and variables.shown[name] != _decided_on.get(name)
     if name == startup.COUNT:
         follower.follower_limit(*variables.limits(), is_new)
-    elif joined and is_new:
-        _decided_on.update({name: variables.shown[name]})
-        join()
-    elif not joined and (name == b"ALLOT_WORKER" or _has_new_place()):
+    elif joined and not is_worker:
+        if is_new:
+            _written_later.add(name)
+        _place_written(function)
+    elif not joined and (is_worker or _has_new_place()):
         follower.follower_discover()
         decide()
-    if name != startup.COUNT:
+        follower.follower_step()
+
+
+def _place_written(function: str) -> None:
+    global _is_cleared
+    if function == "popitem" and _written_later:  # clear() is made of these.
+        _is_cleared = True
+        if not hasattr(os._Environ.update, "__wrapped__"):
+            wrappers.observe(os._Environ, "update", after="process.follow_place")
+    elif not (_is_cleared and function == "update"):
+        follow_place()
+
+
+def follow_place(*_: object) -> None:
+    """Tells the daemon if the program has changed its place, or changed it back."""
+    global _is_cleared
+    _is_cleared = startup.JOB not in variables.shown
+    now = {name: variables.shown.get(name) for name in _written_later}
+    if joined and not _is_cleared and not now.items() <= _decided_on.items():
+        _decided_on.update(now)
+        join()
         follower.follower_step()
 
 
 def become_forked_child(threads: int) -> None:
     """`threads` is its count as a worker, or 0 if it is none."""
-    global joined, worker_threads, _own_place
+    global joined, worker_threads, _own_place, _has_decided
     joined, worker_threads, _own_place = False, threads, set()
+    _written_later.clear()
     if threads:
         os.environ[variables.TAKEN_PLACE] = " ".join(variables.place())
-    if has_runtime:
+    if has_runtime or (_has_decided and threads):
         decide()
         follower.follower_step()
+    _has_decided = has_runtime

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from _allot import imports
+from _allot import imports, wrappers
 from _allot.imports import call
 
 # `allot run` exports these for runtimes that ignore OMP_NUM_THREADS.
@@ -12,10 +12,17 @@ FURTHER_COUNTS = (
     "OPENCV_FOR_THREADS_NUM"
 )
 COUNT = b"OMP_NUM_THREADS"
+COUNTS = (COUNT, *FURTHER_COUNTS.encode().split())
+JOB, EXPORTED, WORKER = b"ALLOT_JOB", b"ALLOT_EXPORTED_THREADS", b"ALLOT_WORKER"
+_WATCHED = {*COUNTS, JOB, EXPORTED, WORKER}
 
 armed = False
 at_start: "dict[bytes, bytes]" = {}
 hidden: "dict[bytes, bytes]" = {}
+
+
+def may_name_place(name: bytes) -> bool:
+    return b"VISIBLE" in name or b"LOCAL" in name
 
 
 class _Variables(dict):  # type: ignore[type-arg]
@@ -28,13 +35,14 @@ class _Variables(dict):  # type: ignore[type-arg]
 
     def __setitem__(self, name: bytes, value: bytes) -> None:
         super().__setitem__(name, value)
-        if name == COUNT or name == b"ALLOT_WORKER" or b"VISIBLE" in name or b"LOCAL" in name:
+        if name in _WATCHED or may_name_place(name):
             call("variables.written", name, sys._getframe(2))
 
     def __delitem__(self, name: bytes) -> None:
-        super().__delitem__(name)
-        if name == COUNT:
-            call("variables.written", name, None)
+        if name in self or name not in hidden:  # What can be read can be deleted.
+            super().__delitem__(name)
+        if name in _WATCHED or may_name_place(name):
+            call("variables.written", name, sys._getframe(2))
 
     def __reduce__(self) -> "tuple[type, tuple[dict[bytes, bytes]]]":
         return dict, (self.copy(),)
@@ -50,9 +58,9 @@ def arm() -> None:
     os.environ.setdefault("ALLOT_PYTHON_PID", str(os.getpid()))
     at_start = os.environb._data  # type: ignore[attr-defined]
     shown = _Variables(at_start)
-    for name in (COUNT, *FURTHER_COUNTS.encode().split()):
-        if shown.get(name) == shown.get(b"ALLOT_EXPORTED_THREADS", 0):
-            if name == COUNT and b"ALLOT_DEFAULT_THREADS" in shown:
+    for name in COUNTS:
+        if shown.get(name) == shown.get(EXPORTED, 0):
+            if name == COUNT and shown.get(b"ALLOT_DEFAULT_THREADS"):
                 shown.update({name: shown[b"ALLOT_DEFAULT_THREADS"]})
             elif name != COUNT or b"ALLOT_USER_THREADS" not in shown:
                 hidden[name] = shown.pop(name)
@@ -64,6 +72,7 @@ def arm() -> None:
     )
     for module in ("multiprocessing", "multiprocess", "loky.backend", "joblib.externals.loky.backend"):
         imports.when_imported(f"{module}.spawn", "children.watch_spawning")
+    wrappers.watch_os()
     imports.when_imported("subprocess", "wrappers.watch_subprocess")
     for module in ("numpy", "torch", "paddle"):
         imports.before[module] = ["process.before_runtime"]

@@ -3,6 +3,8 @@
 torchrun, Ray, joblib, Lightning and others choose a safe count only if the variable is unset. So os.environ
 does not list the counts that allot exported, while runtimes and native children still read them from the C
 environment. A count that code sets just after it has found the variable unset is that code's default.
+
+The hook blanks its own variables and never deletes them, since the program may have listed them.
 """
 
 import os
@@ -57,25 +59,50 @@ def sets_default(frame: "FrameType") -> bool:
 
 def hands_down_default(frame: "FrameType | None") -> bool:
     """Whether the code that is starting a program belongs to a library that has found the variable unset."""
-    while frame and _package(frame) in ("subprocess", "asyncio"):
+    while frame and _package(frame) in ("subprocess", "asyncio", "os"):
         frame = frame.f_back
     return bool(frame and _package(frame) in _packages_that_asked - {"__main__"})
 
 
-def written(name: bytes, frame: "FrameType | None") -> None:
-    global set_default_itself, _last_default
+def written(name: bytes, frame: "FrameType") -> None:
+    """The program has set or deleted a variable."""
     if name == startup.COUNT:
-        if frame and sets_default(_outside_mapping(frame)):
-            set_default_itself, _last_default = True, shown[name]
-            os.environ[DEFAULT] = os.fsdecode(shown[name])
-            taken = place(startup.at_start).union(os.environ.get(TAKEN_PLACE, "").split())
-            os.environ[TAKEN_PLACE] = " ".join(taken)
-        elif frame and frame.f_code.co_name == "update" and shown[name] == _last_default:
-            os.environ[DEFAULT] = os.fsdecode(shown[name])  # The program restores what it had saved.
+        _note_whose_count(frame)
+    if name == startup.WORKER or "_allot.process" in sys.modules:
+        call("process.variable_written", name, frame.f_code.co_name)
+    if name in (startup.JOB, startup.EXPORTED) or (name in startup.COUNTS and name not in shown):
+        _renew_exports()
+
+
+def _note_whose_count(frame: "FrameType") -> None:
+    global set_default_itself, _last_default
+    count = shown.get(startup.COUNT)
+    if count and sets_default(_outside_mapping(frame)):
+        set_default_itself, _last_default = True, count
+        os.environ[DEFAULT] = os.fsdecode(count)
+        taken = place(startup.at_start).union(os.environ.get(TAKEN_PLACE, "").split())
+        os.environ[TAKEN_PLACE] = " ".join(taken)
+    elif count and frame.f_code.co_name == "update" and count == _last_default:
+        os.environ[DEFAULT] = os.fsdecode(count)  # The program restores what it had saved.
+    elif DEFAULT in os.environ:
+        os.environ[DEFAULT] = ""
+
+
+def _renew_exports() -> None:
+    """Keeps the counts that os.environ lacks in the C environment for as long as that names the job."""
+    count = shown.get(startup.EXPORTED) if startup.JOB in shown else None
+    native = sys.modules.get("_allot.native")
+    if count and native and (budget := native.follower.follower_budget()):
+        count = b"%d" % budget
+    if count:
+        os.putenv(startup.EXPORTED, count)
+    for name in startup.COUNTS:
+        if name in shown:
+            continue
+        if count:
+            os.putenv(name, count)
         else:
-            os.environ.pop(DEFAULT, None)
-    if name == b"ALLOT_WORKER" or "_allot.process" in sys.modules:
-        call("process.variable_written", name)
+            os.unsetenv(name)
 
 
 def number(name: str) -> int:

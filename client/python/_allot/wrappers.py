@@ -1,5 +1,6 @@
 """Lets the hook see calls of another library's function."""
 
+import os
 import sys
 
 from _allot.imports import call
@@ -46,9 +47,16 @@ def observe(owner: object, name: str, before: str = "", after: str = "") -> bool
     return True
 
 
+def watch_os() -> None:
+    takes_descriptor = os.execve in os.supports_fd
+    for name in ("execve", "posix_spawn", "posix_spawnp"):
+        observe(os, name, "children.spawning")
+    if takes_descriptor:
+        os.supports_fd.add(os.execve)
+
+
 def watch_subprocess(_: object) -> None:
     """It is here so that a program which only imports subprocess has nothing else to load."""
     subprocess = sys.modules["subprocess"]
-    observe(subprocess.Popen, "_posix_spawn", "children.spawning")
     observe(subprocess, "_fork_exec", "children.executing")
     observe(sys.modules["_posixsubprocess"], "fork_exec", "children.executing")

@@ -116,14 +116,15 @@ static void hold_if_unsafe(void)
 }
 
 /* Programs set a count and put it back many times a second, so unless it is `final`, a report waits until the
- * holds have stayed as they are from one look to the next. */
+ * holds have stayed as they are from one look to the next. It also waits for an import that may bring a
+ * runtime which follows. */
 static void report(const struct aim *aim, bool final)
 {
     static bool has_told_user;
     struct standing standing;
     counts_describe(&standing);
     bool was_fixed = record_is_fixed();
-    if (standing.fixed && !final && counts_hold_changes() != hold_changes_at_last_look)
+    if (standing.fixed && !final && (loading || counts_hold_changes() != hold_changes_at_last_look))
         return;
     if (!standing.threads && package_syncers)
         standing.threads = aim->threads;
