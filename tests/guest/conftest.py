@@ -8,6 +8,12 @@ from guest import system
 collect_ignore_glob = [] if os.environ.get("ALLOT_GUEST") else ["test_*.py"]
 
 
+def pytest_ignore_collect(collection_path):
+    """test_homes.py is for the large guest, and the others are for the usual one."""
+    name = collection_path.name
+    return (name.startswith("test_") and (name == "test_homes.py") != system.IS_LARGE) or None
+
+
 @pytest.fixture(scope="session")
 def installed():
     system.brand_accelerators()

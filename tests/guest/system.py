@@ -13,9 +13,10 @@ WORKER = "/opt/worker"
 CONFIG = Path("/etc/allot/allot.conf")
 SOCKET = Path("/run/allot/allot.sock")
 
-# 16 CPUs and 4 devices make a share of 2 and a home of two cores. Each NUMA node has two of the devices.
-DEVICES = ["0000:41:00.0", "0000:42:00.0", "0000:81:00.0", "0000:82:00.0"]
-HOMES = ["0-3", "4-7", "8-11", "12-15"]
+# Four CPUs for each device make a share of 2 and a home of two cores. Each NUMA node has half of the devices.
+IS_LARGE = os.cpu_count() == 32
+DEVICES = [f"0000:{bus + port:x}:00.0" for bus in (0x41, 0x81) for port in range(4 if IS_LARGE else 2)]
+HOMES = [f"{4 * device}-{4 * device + 3}" for device in range(len(DEVICES))]
 
 
 def sh(command):
@@ -34,7 +35,7 @@ def daemon_pid():
 
 
 def brand_accelerators():
-    """Gives the four 3D controllers NVIDIA's vendor id, and the files that its driver would make."""
+    """Gives the 3D controllers NVIDIA's vendor id, and the files that its driver would make."""
     Path("/run/vendor").write_text("0x10de\n")
     sh("mount -t tmpfs -o mode=755 tmpfs /proc/driver")
     for number, address in enumerate(DEVICES):

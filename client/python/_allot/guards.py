@@ -84,6 +84,7 @@ def watch_torch(_: ModuleSpec | None = None) -> None:
     when_imported("torch._dynamo.convert_frame", "guards.watch_compiler")
     if startup.armed:
         when_imported("torch.distributed.distributed_c10d", "guards.watch_process_groups")
+        when_imported("torch.utils.data.dataloader", "worker_warning.watch")
         torch.cuda._lazy_call(lambda: call("process.watch_for_device"))
     follower.follower_allow_torch()
 

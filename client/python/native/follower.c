@@ -13,6 +13,7 @@
 #include "client/python/native/record.h"
 #include "client/python/native/variables.h"
 #include "client/python/native/watcher.h"
+#include "common/rules/affinity.h"
 #include "common/rules/formula.h"
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -172,12 +173,16 @@ static int tell_facts(void)
 
 /* The watcher */
 
+/* A join sets the preferred NUMA node of the calling thread only. */
+static bool main_thread_must_tell;
+
 static void adopt_device(void)
 {
     char device[ADDRESS_SIZE];
     if (!driver_device(device) || strcmp(device, facts.device) == 0)
         return;
     memcpy(facts.device, device, sizeof device);
+    main_thread_must_tell = gettid() != getpid();
     if (!record_member())
         facts.users_count = limits.users;
     if (tell_facts() == 0)
@@ -228,6 +233,10 @@ static void step_unasked(void)
     LOCK_UNTIL_RETURN;
     driver_poll_current();
     adopt_device();
+    if (main_thread_must_tell && gettid() == getpid()) {
+        main_thread_must_tell = false;
+        tell_facts();
+    }
     if (follows_unasked())
         step(elastic);
 }
@@ -417,6 +426,15 @@ EXPORTED void follower_use_one_thread(bool on)
     counts_use_one_thread(on);
 }
 
+/* The CPUs that the process would have in its mask without allot. */
+EXPORTED unsigned follower_count_users_cpus(void)
+{
+    struct cpuset cpus = {0};
+    if (affinity_read_users(0, &cpus) && !cpuset_count(&cpus))
+        cpuset_online(&cpus);
+    return cpuset_count(&cpus);
+}
+
 /* Forks */
 
 /* All that a fork needs whose child is about to exec. */
@@ -448,6 +466,7 @@ EXPORTED void follower_in_forked_child(void)
     record_in_forked_child();
     counts_narrow(UINT_MAX);
     awaited_member = NULL;
+    main_thread_must_tell = false;
     package_joins = package_syncers = executor_threads = worker_threads = 0;
 }
 
