@@ -8,6 +8,7 @@ configure_file(input: 'slurm/task-prolog.in', output: 'task-prolog', install_dir
     'bindir': get_option('prefix') / get_option('bindir'),
     'prolog': get_option('prefix') / prolog_dir / 'task-prolog',
   })
+install_data('slurm/spank.c', install_dir: prolog_dir)
 
 scdoc = find_program('scdoc', native: true)
 foreach page : ['allot.1', 'liballot.3', 'allotd.8', 'allot.conf.5']

@@ -12,7 +12,7 @@
 
 static const char *const other_variables[] = {
     "CINN_NUM_THREADS",  "OMP_NUM_THREADS", PIN_VARIABLE,         EXPORTED_VARIABLE,
-    USER_COUNT_VARIABLE, "SLURM_NODEID",    "SLURM_CPUS_ON_NODE",
+    USER_COUNT_VARIABLE, "SLURM_NODEID",    "SLURM_CPUS_ON_NODE", "SLURM_CPUS_PER_TASK",
 };
 
 bool variable_matters(const char *name)
@@ -148,6 +148,9 @@ void identity_read(struct identity *identity, const struct request *request)
         identity->pin = read_count(identity, request, PIN_VARIABLE, MAX_THREADS);
     identity->slurm_job = text_number(request_variable(request, "SLURM_JOB_ID"), INT_MAX);
     identity->slurm_cpus = positive(text_number(request_variable(request, "SLURM_CPUS_ON_NODE"), MAX_CPUS));
+    identity->slurm_task_cpus =
+        positive(text_number(request_variable(request, "SLURM_CPUS_PER_TASK"), MAX_CPUS));
+    identity->in_slurm_step = request_variable(request, "SLURM_STEP_ID") != NULL;
 }
 
 uint64_t identity_job(const struct identity *identity, uid_t uid, unsigned starts)

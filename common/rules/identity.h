@@ -23,8 +23,10 @@ struct identity {
     const char *ignored_variable; /* a count that is set to something unusable */
     bool launcher_default;        /* OMP_NUM_THREADS is a launcher's default of 1 */
 
-    long slurm_job;      /* -1 outside Slurm */
-    unsigned slurm_cpus; /* the job's on this node, or 0 if unknown */
+    long slurm_job;           /* -1 outside Slurm */
+    unsigned slurm_cpus;      /* the job's on this node, or 0 if unknown */
+    unsigned slurm_task_cpus; /* those that the user has asked for each task, or 0 */
+    bool in_slurm_step;       /* srun has started it, and not the job's batch script */
 };
 
 void identity_read(struct identity *identity, const struct request *request);

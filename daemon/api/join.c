@@ -86,11 +86,28 @@ static bool within_limits(const struct join *join, unsigned more_members, size_t
     return false;
 }
 
+/* A Slurm task may run a thread on each CPU that its user has asked for, however many devices it has. Some
+ * programs are told that number twice, and abort if OMP_NUM_THREADS disagrees. */
+static bool keeps_count_of_task(const struct ledger *ledger, const struct process *process)
+{
+    const struct identity *identity = &process->facts.identity;
+    if (process->member < 0 || process->record.attached || identity->pin || !identity->ceiling ||
+        identity->ceiling > identity->slurm_task_cpus)
+        return false;
+    const struct claim *claim = &ledger->roster.claims[process->member];
+    for (unsigned i = 0; i < claim->limit_count; i++)
+        if (claim->limits[i].threads < identity->ceiling)
+            return false;
+    return claim->scope >= 0;
+}
+
 /* The count to export. It must not be too large for any rank that the process may start. */
 static unsigned count_to_export(const struct ledger *ledger, const struct process *process, unsigned granted)
 {
     const struct facts *facts = &process->facts;
     const struct terms *terms = &process->record.terms;
+    if (keeps_count_of_task(ledger, process))
+        return facts->identity.ceiling;
     if (process->member < 0 || facts->identity.rank >= 0 || process->record.slot >= 0 ||
         facts->identity.pin || process->record.attached || !(terms->script || terms->guessed))
         return granted;

@@ -149,12 +149,28 @@ static void add_reserved_ranks(struct ledger *ledger, const struct declaration *
     }
 }
 
-static bool is_member(const struct process *process, const struct declaration *declared)
+/* The tasks of a Slurm batch script's steps are its work, although they are not its descendants. */
+static bool has_slurm_tasks(struct ledger *ledger, const struct process *script)
+{
+    const struct identity *own = &script->facts.identity;
+    if (own->slurm_job < 0 || own->in_slurm_step || !script->record.terms.script)
+        return false;
+    FOREACH_PROCESS(process, ledger) {
+        const struct identity *its = &process->facts.identity;
+        if (its->in_slurm_step && its->slurm_job == own->slurm_job && process->uid == script->uid)
+            return true;
+    }
+    return false;
+}
+
+static bool is_member(struct ledger *ledger, const struct process *process,
+                      const struct declaration *declared)
 {
     if (process->record.attached && !process->request.provisional)
         return true;
     /* A launcher whose ranks are never found stands for them itself. */
-    return !process->has_descendants && (!process->facts.starts || declared->lapsed);
+    return !process->has_descendants && !has_slurm_tasks(ledger, process) &&
+           (!process->facts.starts || declared->lapsed);
 }
 
 static void add_job(struct ledger *ledger, struct job *job, uint64_t now)
@@ -171,7 +187,7 @@ static void add_job(struct ledger *ledger, struct job *job, uint64_t now)
 
     job->first_member = roster->count;
     TAILQ_FOREACH(process, &job->processes, in_job)
-        if (is_member(process, &declared))
+        if (is_member(ledger, process, &declared))
             add_process(ledger, process, &declared);
     unsigned present = roster->count - job->first_member;
     /* Of an `allot run` inside another, the inner one speaks for the ranks. */

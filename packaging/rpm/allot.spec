@@ -31,7 +31,7 @@ Each gets a guaranteed number of threads on cores near its device, and may
 borrow cores that are idle.
 
 This package contains the daemon, the command-line tool, the client library,
-the systemd units and a Slurm task prolog.
+the systemd units and a Slurm plugin and task prolog.
 
 %prep
 %setup -q -n allot

@@ -1,4 +1,7 @@
-"""A real Slurm with two nodes, the packaged task prolog, and one daemon for each node."""
+"""A real Slurm with two nodes that confines CPUs and devices, and one daemon for each node.
+
+Node n1 runs the packaged prolog from allot's SPANK plugin, and n2 as its TaskProlog.
+"""
 
 import contextlib
 import os
@@ -6,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from guest.system import DEVICES, SOCKET, USER1, USER2, sh
+from guest.system import DEVICES, HOMES, SOCKET, USER1, USER2, sh
 from support.harness import Connection, cpu_list, wait_until
 from support.waiting import eventually
 
@@ -24,14 +27,18 @@ TASK_PER_NODE = (*WHOLE_NODES, "--ntasks-per-node=1", "--cpus-per-task=16")
 def cluster(installed):
     shutil.copy(Path(__file__).with_name("slurm.conf"), "/etc/slurm")
     Path("/etc/slurm/gres.conf").write_text("Name=gpu File=/dev/nvidia[0-3]\n")
+    Path("/etc/slurm/cgroup.conf").write_text("ConstrainCores=yes\nConstrainDevices=yes\n")
+    Path("/etc/slurm/plugstack.conf").write_text("required /opt/container_plugin.so\n")
+    sh(f"cp -r /etc/slurm /etc/slurm-n2 && echo TaskProlog={PROLOG} >>/etc/slurm-n2/slurm.conf")
+    sh("sed -i '1i optional /opt/spank.so' /etc/slurm/plugstack.conf")
     # Slurm's name lookups fail on a machine whose only address is 127.0.0.1.
     sh("ip address add 127.0.0.2/8 dev lo")
     sh("mkdir /var/spool/slurmctld /var/spool/slurmd-n1 /var/spool/slurmd-n2 && systemctl start munge")
     for unit, command in {
         "allotd": f"-p Type=notify --uid allot -p RuntimeDirectory=allot-n2 allotd --socket {SOCKETS['n2']}",
         "controller": "slurmctld -D",
-        "n1": "slurmd -D -N n1",
-        "n2": "-p BindPaths=/run/allot-n2:/run/allot slurmd -D -N n2",
+        "n1": "-p Delegate=yes slurmd -D -N n1",
+        "n2": "-p Delegate=yes -p BindPaths='/run/allot-n2:/run/allot /etc/slurm-n2:/etc/slurm' slurmd -D -N n2",
     }.items():
         sh(f"systemd-run --unit cluster-{unit} {command}")
     eventually(lambda: sh("sinfo --noheader --format '%D %t'"), "2 idle", 120)
@@ -127,13 +134,128 @@ def test_two_users_jobs_share_a_node(slurm):
     assert not first & second and members("n2") == []
 
 
+def submit(slurm, allocation, preamble="true", step=""):
+    """Submits a batch script that starts one step. Returns a function that reads its tasks' counts."""
+    task = "sh -c 'echo $OMP_NUM_THREADS >count-$SLURM_PROCID; sleep infinity'"
+    directory = slurm.directory / "batch"
+    directory.mkdir()
+    os.chown(directory, USER1, USER1)
+    script = f"--wrap={preamble}; srun {step} {task}; true"
+    slurm.run("sbatch", *allocation, script, user=USER1, cwd=directory, check=True)
+    return lambda: [path.read_text().strip() for path in directory.glob("count-*")]
+
+
 def test_a_batch_script_does_not_take_from_its_tasks(slurm):
-    step = "srun sh -c 'echo $OMP_NUM_THREADS >count-$SLURM_PROCID; sleep infinity'"
-    home = Path("/home/user1")
-    slurm.run("sbatch", *TASK_PER_DEVICE, f"--wrap={step}; true", user=USER1, cwd=home, check=True)
-    eventually(lambda: [path.read_text() for path in home.glob("count-*")], ["2\n"] * 8, 120)
-    script, tasks = (USER1, [], 2), [(USER1, [device], 2) for device in DEVICES]
-    eventually(lambda: [ranks(node) for node in SOCKETS], [[script, *tasks], tasks])
+    eventually(submit(slurm, TASK_PER_DEVICE, step="-c4"), ["2"] * 8, 120)
+    wait_for_ranks_on_both_nodes([(USER1, [device], 2) for device in DEVICES])
+
+
+def test_a_batch_script_does_not_split_its_one_device_with_its_task(slurm):
+    eventually(submit(slurm, ("-w", "n1", "--gres=gpu:1", "-n1", "-c8"), step="-c8"), ["4"], 120)
+
+
+def test_without_devices_a_batch_scripts_tasks_have_all_of_its_cores(slurm):
+    eventually(submit(slurm, ("-w", "n1", "-n4", "-c4"), step="-c4"), ["2"] * 4, 120)
+    homes = [cpu_list(member["home"]) for member in members("n1")]
+    assert sorted(map(len, homes)) == [4] * 4 and len(set().union(*homes)) == 16
+
+
+def test_tasks_that_are_each_confined_to_a_device_get_equal_counts(slurm):
+    # A device that the cgroup permits has no driver here, and so fails differently.
+    permitted = "$(for node in /dev/nvidia?; do head -c0 $node; done 2>&1 | grep -vc 'not permitted')"
+    show = f"echo $OMP_NUM_THREADS threads, {permitted} device; exec cat"
+    allocation = ("--nodes=2", "--ntasks-per-node=4", "--gpus-per-task=1", "-c4")
+    job = slurm.start("srun", *allocation, "sh", "-c", show, user=USER1)
+    assert counts(job, 8) == ["2 threads, 1 device"] * 8
+    wait_for_ranks_on_both_nodes([(USER1, [device], 2) for device in DEVICES])
+
+
+@pytest.mark.parametrize(
+    ("allocation", "tasks", "cpus"),
+    [
+        pytest.param(("-n4", "--gpus-per-task=1"), 4, 4, id="a device each"),
+        pytest.param(("-n1", "--gres=gpu:4"), 1, 16, id="four devices"),
+        pytest.param(("-n2", "--gres=gpu:1"), 2, 4, id="equal to the script's own count"),
+        pytest.param(("-n2",), 2, 8, id="no device"),
+    ],
+)
+def test_a_count_of_the_cpus_per_task_stands(slurm, allocation, tasks, cpus):
+    preamble = "export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK"
+    read_counts = submit(slurm, ("-w", "n1", *allocation, f"-c{cpus}"), preamble, f"-c{cpus}")
+    eventually(read_counts, [str(cpus)] * tasks, 120)
+
+
+@pytest.fixture(scope="module")
+def image():
+    """The root of a container that has a shell, cat and nothing of allot's."""
+    sh("mkdir /opt/image && cp --parents -L /bin/sh /bin/cat $(ldd /bin/cat | grep -o '/[^ ]*') /opt/image")
+    return {"CONTAINER_ROOT": "/opt/image"}
+
+
+def test_a_task_that_a_plugin_moves_into_a_container_runs_on_its_budget(slurm, image):
+    show = f"[ -e {PROLOG} ] || echo contained $OMP_NUM_THREADS; exec /bin/cat"
+    job = slurm.start("srun", "-w", "n1", "--gres=gpu:1", "-c8", "/bin/sh", "-c", show, env=image, user=USER1)
+    assert counts(job, 1) == ["contained 4"]
+    assert ranks("n1") == [(USER1, [DEVICES[0]], 4)]
+    job.stdin.close()
+    assert job.wait(60) == 0
+
+
+def test_slurms_own_task_prolog_fails_in_that_container(slurm, image):
+    """This is why the plugin exists, and it shows that the container here is as hard on a task as pyxis's."""
+    done = slurm.run("srun", "-w", "n2", "/bin/sh", "-c", "echo ran", env=image, input="", user=USER1)
+    assert done.returncode != 0 and "prolog" in done.stderr.lower() and not done.stdout
+
+
+def test_slurms_variables_alone_make_an_ordinary_job(slurm):
+    shown = slurm.run("srun", "-w", "n1", "--gres=gpu:1", "-c16", "env", input="", user=USER1, check=True)
+    variables = dict(line.split("=", 1) for line in shown.stdout.splitlines() if "=" in line)
+    assert variables["OMP_NUM_THREADS"] == "8"
+    left_over = {name: value for name, value in variables.items() if name.startswith(("SLURM_", "CUDA_"))}
+    job = slurm.start("allot", "run", *SHOW_COUNT, env=left_over, user=USER1)
+    assert counts(job, 1) == ["2"]
+    assert [member["home"] for member in members("n1")] == [HOMES[0]]
+
+
+def test_the_prolog_in_front_of_eight_ranks_under_a_quota(slurm):
+    ranks_counts = "for rank in $(seq 0 7); do LOCAL_RANK=$rank printenv OMP_NUM_THREADS; done"
+    command = ("srun", "-w", "n1", "--gres=gpu:4", "-c16", "sh", "-c", ranks_counts)
+    assert slurm.run(*command, input="", user=USER1).stdout.split() == ["2"] * 8
+    sh("systemctl set-property --runtime system.slice CPUQuota=400%")
+    try:
+        assert slurm.run(*command, input="", user=USER1).stdout.split() == ["1"] * 8
+    finally:
+        sh("systemctl set-property --runtime system.slice CPUQuota=")
+
+
+def test_a_warning_reaches_the_user_once_from_each_node(slurm):
+    done = slurm.run("srun", *TASK_PER_DEVICE, "true", env={"OMP_NUM_THREADS": 96}, input="", user=USER1)
+    # The plugin writes to stderr. A TaskProlog can reach only stdout.
+    for stream in done.stderr, done.stdout:
+        assert stream.count("allot: OMP_NUM_THREADS=96 is above the budget") == 1, done
+
+
+@pytest.mark.parametrize("node", SOCKETS)
+def test_a_warning_reaches_a_batch_jobs_log(slurm, node):
+    log = Path(f"/home/user1/{node}.log")
+    command = ("sbatch", "-w", node, "--gres=gpu:1", "-c8", f"--output={log}", "--wrap=echo started")
+    slurm.run(*command, env={"OMP_NUM_THREADS": 1}, user=USER1, cwd=log.parent, check=True)
+    wait_until(lambda: log.exists() and "started" in log.read_text(), 60)
+    assert log.read_text().startswith("allot: OMP_NUM_THREADS=1 holds each rank to 1 of the 4 threads")
+
+
+@pytest.mark.parametrize(
+    ("variables", "hooked"),
+    [
+        pytest.param({"PYTHONPATH": "/my code"}, True, id="default"),
+        pytest.param({"PYTHONPATH": "/my code", "ALLOT_STATIC": 1}, False, id="static"),
+        pytest.param({"PYTHONPATH": "/long" * 1000 + ":/my code"}, False, id="too long for Slurm"),
+    ],
+)
+def test_python_gets_the_hook_and_keeps_its_path(slurm, variables, hooked):
+    show = "import sys; print('_allot.startup' in sys.modules, '/my code' in sys.path)"
+    done = slurm.run("srun", *TASK_PER_NODE, "python3", "-c", show, env=variables, input="", user=USER1)
+    assert (done.returncode, done.stdout, done.stderr) == (0, f"{hooked} True\n" * 2, "")
 
 
 def test_the_prologs_helper_binds_a_launchers_ranks(slurm):
@@ -160,6 +282,7 @@ def test_a_broken_allot_does_not_fail_the_job(slurm, fault):
     with covered(Path("/usr/bin/allot"), fault):
         done = slurm.run("srun", "-w", "n1", *SHOW_COUNT, input="", user=USER1)
     assert (done.returncode, done.stdout) == (0, "n1 unset\n")
+    assert "this task gets no budget" in done.stderr
 
 
 def test_a_job_gets_a_daemon_of_its_own_while_the_nodes_is_down(slurm):

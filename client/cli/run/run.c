@@ -11,6 +11,7 @@
 #include "client/cli/run/own_daemon.h"
 #include "client/cli/run/programs.h"
 #include "client/cli/run/report.h"
+#include "client/cli/run/slurm.h"
 #include "client/cli/run/surroundings.h"
 #include "client/cli/shared/cli.h"
 #include "client/cli/shared/output.h"
@@ -130,8 +131,8 @@ static void anchor_socket_path(void)
 }
 
 /* A job never fails for want of a daemon. Only a process that is not the caller's to enter is an error. */
-static void obtain_budget(const struct request *request, int other_handle, struct admission *admission,
-                          char path[SOCKET_PATH_SIZE])
+static void obtain_budget(const struct request *request, int other_handle, uint64_t patience,
+                          struct admission *admission, char path[SOCKET_PATH_SIZE])
 {
     struct varlink_client client;
     char refusal[REFUSAL_SIZE];
@@ -139,7 +140,7 @@ static void obtain_budget(const struct request *request, int other_handle, struc
     /* An idle daemon may leave between the connection and its answer. */
     for (int attempt = 0; attempt == 0 || (attempt == 1 && error == -ECONNRESET); attempt++) {
         *admission = NO_ADMISSION;
-        if (!(error = connect_or_start_daemon(&client, JOIN_TIMEOUT, path)) &&
+        if (!(error = connect_or_start_daemon(&client, patience, path)) &&
             !(error = join_over(&client, request, other_handle, admission))) {
             warn_of_daemon_version(admission->daemon_version);
             return;
@@ -163,7 +164,9 @@ static unsigned start_job(struct request *request, pid_t root, int other_handle,
     char path[SOCKET_PATH_SIZE], id[JOB_ID_SIZE];
     warn_of_missing_kernel_files();
     anchor_socket_path();
-    obtain_budget(request, other_handle, &admission, path);
+    obtain_budget(request, other_handle,
+                  slurm_is_starting(root) && root != getpid() ? PROLOG_PATIENCE : JOIN_TIMEOUT, &admission,
+                  path);
     request->job = admission.job ? admission.job : request->job;
     helper_start(root, request, &admission, is_own_daemon(path));
     /* A script may start ranks for any device. */
@@ -229,20 +232,15 @@ int command_run(int argc, char **argv)
              "cannot run %s: %s; check its name, its mode and PATH", command[0], strerror(errno));
 }
 
-/* Slurm reads these lines without a shell, so it takes a value as it stands, up to the end of the line. */
-static void print_for_slurm(const char *name, const char *value)
-{
-    if (!value)
-        printf("unset %s\n", name);
-    else if (!strchr(value, '\n'))
-        printf("export %s=%s\n", name, value);
-}
-
 static void print_for_shell(const char *name, const char *value)
 {
     static const char plain[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-+.,/:";
-    if (!value || !value[strspn(value, plain)]) {
-        print_for_slurm(name, value);
+    if (!value) {
+        printf("unset %s\n", name);
+        return;
+    }
+    if (!value[strspn(value, plain)]) {
+        printf("export %s=%s\n", name, value);
         return;
     }
     printf("export %s='", name);
@@ -259,6 +257,9 @@ int command_env(int argc, char **argv)
         cli_fail(EXIT_USAGE, "allot env takes no command; to run %s, use allot run", argv[optind]);
     if (join_disabled())
         return EXIT_OK;
+    bool in_prolog = slurm_is_starting(options.pid);
+    if (in_prolog)
+        slurm_respect_users_count();
     pid_t pid = options.pid ? options.pid : find_caller();
     int handle = process_open(pid);
     if (handle < 0)
@@ -270,12 +271,12 @@ int command_env(int argc, char **argv)
     gather_process(&request, pid);
     /* In a task prolog the process is still Slurm's own, and may go on to run any command. Its variables are
      * from wherever the job was submitted. */
-    bool in_prolog = text_number(getenv("SLURM_TASK_PID"), INT_MAX) == pid && options.pid;
     if (in_prolog) {
         request.job = 0;
         options.name = options.name ? options.name : getenv("SLURM_JOB_NAME");
+        options.hook = options.hook == HOOK_FOLLOWS ? slurm_hook_mode() : options.hook;
     }
     describe_launch(&request, &options, &(struct launch){.script = in_prolog});
-    start_job(&request, pid, handle, &options, in_prolog ? print_for_slurm : print_for_shell);
+    start_job(&request, pid, handle, &options, in_prolog ? slurm_print_export : print_for_shell);
     return output_flush();
 }
