@@ -35,6 +35,7 @@ static const struct field request_fields[] = {
     {FIELD(device_nodes), DEVICE_NODES},
     {FIELD(affinity), CPUS},
     {FIELD(inherits_affinity), FLAG},
+    {FIELD(placed), FLAG},
     {FIELD(launcher), LAUNCHER},
     {FIELD(ranks), NUMBER, 1, MAX_RANKS},
     {FIELD(threads), NUMBER, 1, MAX_THREADS},

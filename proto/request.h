@@ -37,7 +37,8 @@ struct request {
     } launcher;
     int ranks, threads; /* 0: not stated */
     int rank, running;  /* -1: not stated */
-    bool rank_per_device, script, guessed, execed, elastic, unbound, provisional, no_loans, inherits_affinity;
+    bool rank_per_device, script, guessed, execed, elastic, unbound, provisional, no_loans, inherits_affinity,
+        placed;
 };
 
 #define EMPTY_REQUEST ((struct request){.rank = -1, .running = -1})

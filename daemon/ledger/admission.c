@@ -130,8 +130,8 @@ void process_inherit(struct ledger *ledger, struct process *process, const struc
         terms->elastic |= parents->elastic && terms->kind == REQUEST_FOUND;
         /* A rank that the helper found may have pinned a thread since it started, so its job's affinity
          * stands. */
-        if (terms->kind == REQUEST_FOUND || process->request.inherits_affinity ||
-            was_set_by_allot(parent, &terms->affinity))
+        if ((terms->kind == REQUEST_FOUND && !process->request.placed) ||
+            process->request.inherits_affinity || was_set_by_allot(parent, &terms->affinity))
             terms->affinity = parents->affinity;
     }
     struct cgroup_limits cgroups;

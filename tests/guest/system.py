@@ -47,7 +47,7 @@ def brand_accelerators():
 
 
 def install_packages():
-    sh("dpkg --install /opt/debs/allot_*.deb /opt/debs/liballot0_*.deb /opt/debs/python3-allot_*.deb")
+    sh("dpkg --install /opt/debs/*allot_*.deb /opt/debs/liballot0_*.deb")
 
 
 def on_device(device):

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "client/cli/shared/cli.h"
+#include "common/rules/formula.h"
 #include "common/rules/identity.h"
 #include "proto/request.h"
 
@@ -51,7 +52,8 @@ static void withdraw(const char *users_count, export_fn *set)
     set(EXPORTED_VARIABLE, NULL);
 }
 
-void exports_apply(const struct request *request, const struct admission *admission, export_fn *set)
+void exports_apply(const struct request *request, const struct admission *admission, unsigned rank_cpus,
+                   export_fn *set)
 {
     struct identity identity;
     char count[16], ceiling[16];
@@ -59,7 +61,8 @@ void exports_apply(const struct request *request, const struct admission *admiss
     remark(request, &identity, admission);
     if (identity.ignored_variable)
         set(identity.ignored_variable, NULL);
-    sprintf(count, "%u", admission->threads);
+    bool is_limited = rank_cpus && !identity.ceiling && !identity.pin;
+    sprintf(count, "%u", is_limited ? smaller(admission->threads, rank_cpus) : admission->threads);
     sprintf(ceiling, "%u", identity.ceiling);
     if (!admission->threads) {
         withdraw(identity.ceiling ? ceiling : NULL, set);

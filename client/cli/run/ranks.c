@@ -7,6 +7,7 @@
 #include "client/lib/membership/gather.h"
 #include "common/rules/identity.h"
 #include "common/rules/launchers.h"
+#include "common/rules/openmpi.h"
 #include "common/rules/visible.h"
 #include "common/sys/file.h"
 
@@ -82,6 +83,8 @@ static bool search_below(struct job *job, const struct tracked *top)
             continue;
         struct request request = EMPTY_REQUEST;
         gather_variables(&request, walk.pid);
+        request.placed = walk.parent && request_variable(&request, OPENMPI_RANK_VARIABLE) &&
+                         !request_variable(&top->request, OPENMPI_RANK_VARIABLE) && openmpi_unbind(walk.pid);
         if (walk.parent && is_rank(job, &walk, &request, &top->request)) {
             request.kind = REQUEST_FOUND;
             gather_process(&request, walk.pid);

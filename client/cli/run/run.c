@@ -8,6 +8,7 @@
 #include "client/cli/run/caller.h"
 #include "client/cli/run/helper.h"
 #include "client/cli/run/hook.h"
+#include "client/cli/run/mpirun.h"
 #include "client/cli/run/own_daemon.h"
 #include "client/cli/run/programs.h"
 #include "client/cli/run/report.h"
@@ -17,6 +18,7 @@
 #include "client/cli/shared/output.h"
 #include "client/lib/membership/gather.h"
 #include "common/rules/identity.h"
+#include "common/rules/openmpi.h"
 #include "common/sys/numa.h"
 #include "common/sys/process.h"
 #include "common/sys/process_handle.h"
@@ -156,9 +158,9 @@ static void obtain_budget(const struct request *request, int other_handle, uint6
     join_fallback(request, admission);
 }
 
-/* Enters the job's first process, leaves its helper and exports its variables. Returns the exported count. */
-static unsigned start_job(struct request *request, pid_t root, int other_handle,
-                          const struct options *options, export_fn *set)
+/* Enters the job's first process, leaves its helper and exports its variables. */
+static void start_job(struct request *request, pid_t root, int other_handle, const struct options *options,
+                      unsigned rank_cpus, export_fn *set)
 {
     struct admission admission;
     char path[SOCKET_PATH_SIZE], id[JOB_ID_SIZE];
@@ -175,14 +177,15 @@ static unsigned start_job(struct request *request, pid_t root, int other_handle,
     if (!admission.threads && options->hook == HOOK_OFF)
         cli_warn("no thread count is set, since this script may start any number of ranks; say how many with "
                  "--ranks N");
-    exports_apply(request, &admission, set);
+    exports_apply(request, &admission, rank_cpus, set);
+    if (request->unbound)
+        set(NO_BIND_VARIABLE, "1");
     set(JOB_VARIABLE, job_id_format(request->job, id));
     hook_apply(options->hook, request, admission.threads, set);
     if (options->tune_loaders || getenv("ALLOT_TUNE_LOADERS"))
         set("ALLOT_TUNE_LOADERS", options->tune_loaders ? "1" : NULL);
     admission_release(&admission);
     request_clear(request);
-    return admission.threads;
 }
 
 static void set_variable(const char *name, const char *value)
@@ -210,12 +213,8 @@ static void prepare(const struct options *options, char **command)
     describe_launch(&request, options, &launch);
     if (options->report)
         report_fork(request.job);
-    unsigned threads = start_job(&request, getpid(), -1, options, set_variable);
-    /* By default Open MPI squeezes each rank onto one core or socket, whatever its thread count. */
-    if ((launch.binds_ranks || launch.script) && !options->unbound && threads > 1) {
-        setenv("OMPI_MCA_hwloc_base_binding_policy", "none", false);
-        setenv("PRTE_MCA_hwloc_default_binding_policy", "none", false);
-    }
+    start_job(&request, getpid(), -1, options, mpirun_cpus_of_rank(command, &launch, options->unbound),
+              set_variable);
 }
 
 int command_run(int argc, char **argv)
@@ -275,8 +274,9 @@ int command_env(int argc, char **argv)
         request.job = 0;
         options.name = options.name ? options.name : getenv("SLURM_JOB_NAME");
         options.hook = options.hook == HOOK_FOLLOWS ? slurm_hook_mode() : options.hook;
+        options.tune_loaders |= getenv("ALLOT_TUNE_LOADERS") != NULL;
     }
     describe_launch(&request, &options, &(struct launch){.script = in_prolog});
-    start_job(&request, pid, handle, &options, in_prolog ? slurm_print_export : print_for_shell);
+    start_job(&request, pid, handle, &options, 0, in_prolog ? slurm_print_export : print_for_shell);
     return output_flush();
 }

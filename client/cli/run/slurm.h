@@ -7,7 +7,7 @@
 #include "client/cli/run/hook.h"
 
 /* A step's tasks all ask at once, and one that gave up early would get another count than the rest. */
-#define PROLOG_PATIENCE SECOND
+#define PROLOG_PATIENCE (2 * SECOND)
 
 /* Whether `pid` is the task that Slurm is starting. */
 bool slurm_is_starting(pid_t pid);

@@ -20,6 +20,8 @@
 #include "client/lib/membership/own_mask.h"
 #include "client/lib/membership/reports.h"
 #include "common/rules/formula.h"
+#include "common/rules/identity.h"
+#include "common/rules/openmpi.h"
 #include "common/sys/process.h"
 #include "common/sys/text.h"
 
@@ -295,6 +297,8 @@ int allot_join(const allot_request *request, allot_member **member)
     if (!current && (current = calloc(1, sizeof *current))) {
         current->request = EMPTY_REQUEST;
         current->reports.fd = -1;
+        if (getenv(OPENMPI_RANK_VARIABLE) && getenv(JOB_VARIABLE) && !join_disabled())
+            openmpi_unbind(getpid());
         current->head.max_threads = join_with(current, &wishes);
     }
     allot_member *joined = current;
