@@ -38,7 +38,8 @@ def cluster(installed):
         "allotd": f"-p Type=notify --uid allot -p RuntimeDirectory=allot-n2 allotd --socket {SOCKETS['n2']}",
         "controller": "slurmctld -D",
         "n1": "-p Delegate=yes slurmd -D -N n1",
-        "n2": "-p Delegate=yes -p BindPaths='/run/allot-n2:/run/allot /etc/slurm-n2:/etc/slurm' slurmd -D -N n2",
+        "n2": "-p Delegate=yes -p BindPaths='/run/allot-n2:/run/allot /etc/slurm-n2:/etc/slurm'"
+        " slurmd -D -N n2",
     }.items():
         sh(f"systemd-run --unit cluster-{unit} {command}")
     eventually(lambda: sh("sinfo --noheader --format '%D %t'"), "2 idle", 120)

@@ -30,7 +30,7 @@ SHOW_MASK = (
     "-c",
     "echo $OMPI_COMM_WORLD_RANK $(grep Cpus_allowed_list /proc/self/status) $OMP_NUM_THREADS",
 )
-# Like ssh, it runs its command under another host name, with new variables, outside its caller's process tree.
+# Like ssh, it runs its command under another host name, with new variables, outside its caller's tree.
 AGENT = """#!/bin/sh
 host=$1
 shift

@@ -101,11 +101,32 @@ def test_the_prolog_prints_what_slurm_reads_and_the_budget_is_the_tasks(node):
     wait_until(lambda: not node.members())
 
 
+def test_the_prolog_is_silent_when_disabled(node):
+    environment = {"ALLOT_DISABLE": 1, "SLURM_TASK_PID": os.getpid()}
+    assert succeeds(node, PROLOG, env=environment).stdout == ""
+    assert node.members() == []
+
+
+@pytest.mark.parametrize(("task", "speaks"), [(0, True), (1, False)])
+def test_the_prolog_has_slurm_print_the_first_tasks_warnings(node, task, speaks):
+    pid = node.start("sleep", "infinity").pid
+    environment = {"SLURM_TASK_PID": pid, "SLURM_LOCALID": task, "OMP_NUM_THREADS": "many"}
+    lines = succeeds(node, PROLOG, env=environment).stdout.splitlines()
+    assert ("print allot: ignoring OMP_NUM_THREADS=many, which is not a thread count" in lines) == speaks
+
+
 @pytest.mark.parametrize(
-    "environment",
-    [{"ALLOT_DISABLE": 1, "SLURM_TASK_PID": os.getpid()}, {"SLURM_TASK_PID": "x"}, {}],
-    ids=["off", "bad", "unset"],
+    ("python_path", "is_set"), [("/mine", True), ("/long" * 1000, False)], ids=["short", "long"]
 )
+def test_the_prolog_exports_the_hook_unless_slurm_would_cut_the_line(node, python_path, is_set):
+    environment = {"SLURM_TASK_PID": node.start("sleep", "infinity").pid, "PYTHONPATH": python_path}
+    lines = succeeds(node, PROLOG, env=environment).stdout.splitlines()
+    expected = [f"export PYTHONPATH={PREFIX}/libexec/allot/hook:{python_path}"] if is_set else []
+    assert [line for line in lines if "PYTHONPATH" in line] == expected
+
+
+@pytest.mark.parametrize("environment", [{"SLURM_TASK_PID": "x"}, {}], ids=["bad", "unset"])
 def test_the_prolog_never_fails(node, environment):
-    assert succeeds(node, PROLOG, env=environment).stdout.split() == []
+    (line,) = succeeds(node, PROLOG, env=environment).stdout.splitlines()
+    assert line.startswith("print allot: this task gets no budget")
     assert node.members() == []
