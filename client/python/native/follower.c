@@ -42,6 +42,7 @@ static unsigned executor_threads; /* the most that an executor runs, or 0 if non
 
 static allot_member *_Atomic awaited_member;
 static unsigned hold_changes_at_last_look, last_aim;
+static void (*_Atomic read_loading)(void);
 
 static void unlock(const int *unused)
 {
@@ -202,6 +203,8 @@ static bool wait_for_grant(int milliseconds)
 
 static void look(struct scan *scan, bool overdue, bool idle)
 {
+    if (read_loading)
+        read_loading(); /* before the lock, since Python code may let go of the GIL */
     LOCK_UNTIL_RETURN;
     publish(scan);
     adopt_device();
@@ -361,6 +364,19 @@ EXPORTED void follower_stop(void)
     }
 }
 
+/* Has the watcher call `read` at each look. That answers with follower_report_loading(). */
+EXPORTED void follower_watch_loading(void (*read)(void))
+{
+    read_loading = read;
+}
+
+EXPORTED void follower_report_loading(double waited_seconds, unsigned workers, bool tuned)
+{
+    LOCK_UNTIL_RETURN;
+    if (record_member())
+        allot_loading(record_member(), waited_seconds, workers, tuned);
+}
+
 /* The guards */
 
 EXPORTED void follower_allow_torch(void)
@@ -467,6 +483,7 @@ EXPORTED void follower_in_forked_child(void)
     counts_narrow(UINT_MAX);
     awaited_member = NULL;
     main_thread_must_tell = false;
+    read_loading = NULL;
     package_joins = package_syncers = executor_threads = worker_threads = 0;
 }
 

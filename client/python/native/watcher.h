@@ -1,5 +1,7 @@
 /* A thread that waits for the grant to change, and has the main thread apply it between two Python
- * instructions. Neither runs any Python code, so debuggers, profilers and signal handlers see nothing. */
+ * instructions. Neither runs any Python code, so debuggers, profilers and signal handlers see nothing. The
+ * one exception is the reading of the wait for data, on the watcher, once the program has used a DataLoader.
+ */
 #pragma once
 
 #include <stdbool.h>

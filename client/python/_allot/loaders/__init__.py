@@ -1,6 +1,7 @@
 """PyTorch's DataLoaders: how long the loop waits for them, and how many workers they get.
 
 meter           measures the wait, in every job
+reports         passes that on to the daemon
 tuning          stands in for DataLoader.__iter__, and decides which loaders are tuned
 tuner           what is known about one of those
 policy, room    choose the number of workers, within the CPUs and memory that there are
@@ -19,9 +20,10 @@ def install(_: object = None) -> None:
     """Comes after each attempt to import PyTorch."""
     if "torch" not in sys.modules:
         return
-    from _allot.loaders import meter
+    from _allot.loaders import meter, reports
 
     meter.install()
+    meter.on_first_wait.append(reports.start)
     if os.environ.get("ALLOT_TUNE_LOADERS") == "1":
         try:
             from _allot.loaders import tuning

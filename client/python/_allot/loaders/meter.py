@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from threading import get_ident, main_thread
 from time import monotonic
 from types import CodeType, FrameType
@@ -36,6 +38,7 @@ class _Meter:
     def __init__(self) -> None:
         self.main = main_thread().ident or 0
         self.waited = 0.0
+        self.has_waited = False
         self.batches = 0
         self.present: Wait | None = None
         self.pids: dict[int, tuple[int, ...]] = {}  # by the id of the workers' owner
@@ -48,7 +51,23 @@ class _Meter:
 
 _LONGEST_LEAD = 1.0
 _meter = _Meter()
-os.register_at_fork(after_in_child=lambda: _Meter.__init__(_meter))
+# Called as a process first waits for a loader.
+on_first_wait: list[Callable[[], None]] = []
+
+
+def _in_forked_child() -> None:
+    # PyTorch names its workers only from 2.5 on, and that name is how allot tells them from other children.
+    if _meter.present and _meter.present[2].co_name == "__init__" and _main_thread_runs(_meter.present[2]):
+        name_as_worker()
+    _Meter.__init__(_meter)
+
+
+os.register_at_fork(after_in_child=_in_forked_child)
+
+
+def name_as_worker() -> None:
+    with suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+        name.write("pt_data_worker")
 
 
 def read() -> Reading:
@@ -67,6 +86,10 @@ def begin(code: CodeType) -> Wait | None:
     """The caller, whose code that is, starts to wait. Only the main thread's waits count."""
     if get_ident() != _meter.main:
         return None
+    if not _meter.has_waited:
+        _meter.has_waited = True
+        for call in on_first_wait:
+            call()
     _meter.present = wait = (monotonic(), _meter.waited, code)
     return wait
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
+from _allot.loaders import meter
 from _allot.native import follower
 
 OLDEST_RELEASE = (1, 13)
@@ -44,8 +44,7 @@ def draw_epoch_seed(generator: Any) -> int:
 
 def enter_worker() -> None:
     torch.set_num_threads(1)
-    with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
-        name.write("pt_data_worker")
+    meter.name_as_worker()
 
 
 def set_worker_info(**fields: Any) -> None:
