@@ -4,7 +4,7 @@ cli_shared = declare_dependency(link_with: cli_library, dependencies: common)
 
 run_sources = files('run/binder.c', 'run/caller.c', 'run/detach.c', 'run/exports.c', 'run/helper.c',
   'run/guard.c', 'run/history.c', 'run/pins.c', 'run/strays.c',
-  'run/hook.c', 'run/mpirun.c', 'run/own_daemon.c', 'run/programs.c',
+  'run/hook.c', 'run/mpirun.c', 'run/own_daemon.c', 'run/precedence.c', 'run/priorities.c', 'run/programs.c',
   'run/ranks.c', 'run/report.c', 'run/report_parent.c', 'run/run.c', 'run/slurm.c', 'run/surroundings.c',
   'run/witness.c')
 admin_sources = files('admin/explain.c', 'admin/findings.c', 'admin/metrics.c', 'admin/plan.c', 'admin/set.c',

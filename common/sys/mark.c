@@ -10,8 +10,16 @@
 #include "common/sys/file.h"
 #include "common/sys/text.h"
 
-/* From the top, the limit holds the bits 01, the helper's salt and pid, `confined`, and the mask's hash. */
-enum { PID_BITS = 22, SALT_BITS = 7, CONFINED_SHIFT = 32, HELPER_SHIFT = 33, SIGNATURE_SHIFT = 62 };
+/* From the top, the limit holds the bits 01, the helper's salt and pid, `lowered`, `confined`, and the mask's
+ * hash. */
+enum {
+    PID_BITS = 22,
+    SALT_BITS = 6,
+    CONFINED_SHIFT = 32,
+    LOWERED_SHIFT = 33,
+    HELPER_SHIFT = 34,
+    SIGNATURE_SHIFT = 62
+};
 
 /* The salt tells apart helpers that have the same pid, at different times or in different namespaces. */
 uint32_t mark_new_helper(void)
@@ -55,7 +63,8 @@ static bool decode(uint64_t limit, struct mark *mark)
 {
     bool is_mark = limit >> SIGNATURE_SHIFT == 1;
     limit = is_mark ? limit ^ UINT64_C(1) << SIGNATURE_SHIFT : 0;
-    *mark = (struct mark){limit >> HELPER_SHIFT, (uint32_t)limit, limit >> CONFINED_SHIFT & 1};
+    *mark = (struct mark){limit >> HELPER_SHIFT, (uint32_t)limit, limit >> CONFINED_SHIFT & 1,
+                          limit >> LOWERED_SHIFT & 1};
     return is_mark;
 }
 
@@ -79,6 +88,7 @@ bool mark_write(pid_t pid, const struct mark *mark)
     if (prlimit(pid, RLIMIT_LOCKS, NULL, &limit) < 0 || !(limit.rlim_cur >> SIGNATURE_SHIFT))
         return false;
     limit.rlim_cur = UINT64_C(1) << SIGNATURE_SHIFT | (uint64_t)mark->helper << HELPER_SHIFT |
-                     (uint64_t)mark->confined << CONFINED_SHIFT | mark->mask;
+                     (uint64_t)mark->lowered << LOWERED_SHIFT | (uint64_t)mark->confined << CONFINED_SHIFT |
+                     mark->mask;
     return prlimit(pid, RLIMIT_LOCKS, &limit, NULL) == 0;
 }

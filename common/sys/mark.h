@@ -19,6 +19,7 @@ struct mark {
     uint32_t helper; /* from mark_new_helper(), or one of the above */
     uint32_t mask;   /* mark_hash() of the mask that it was given, or 0 for none */
     bool confined;   /* its user has set an affinity, which that mask lies within */
+    bool lowered;    /* allot has put it under SCHED_IDLE */
 };
 
 /* Names the calling process as a helper. */

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,9 +20,11 @@ int process_parse_stat(char *text, struct process_stat *stat)
         FLAGS = 9,
         REAPED_USER = 16,
         REAPED_SYSTEM = 17,
+        NICE = 19,
         THREADS = 20,
         STARTED = 22,
-        CPU = 39
+        CPU = 39,
+        POLICY = 41
     }; /* as proc(5) numbers them */
     /* The name before it may hold anything, parentheses included. */
     char *rest = strrchr(text, ')');
@@ -31,13 +34,15 @@ int process_parse_stat(char *text, struct process_stat *stat)
     snprintf(stat->name, sizeof stat->name, "%.*s", (int)(rest - name), name);
     stat->state = rest[2];
     rest += 3;
-    uint64_t fields[CPU + 1];
-    for (int field = PARENT; field <= CPU; field++)
+    uint64_t fields[POLICY + 1];
+    for (int field = PARENT; field <= POLICY; field++)
         fields[field] = strtoull(rest, &rest, 10);
     stat->parent = (pid_t)fields[PARENT];
     stat->forked_only = fields[FLAGS] & 0x40; /* the kernel's PF_FORKNOEXEC */
     stat->threads = fields[THREADS];
     stat->cpu = fields[CPU];
+    stat->nice = (int)(int64_t)fields[NICE];
+    stat->policy = (int)fields[POLICY];
     stat->started = fields[STARTED];
     stat->reaped_cpu = (fields[REAPED_USER] + fields[REAPED_SYSTEM]) * (SECOND / sysconf(_SC_CLK_TCK));
     return 0;
@@ -105,6 +110,13 @@ void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children)
     for (long child; rest && (child = strtol(rest, &rest, 10)) > 0;)
         pid_list_add(children, (pid_t)child);
     free(text);
+}
+
+void threads_change_policy(const struct pid_list *threads, int from, int to)
+{
+    for (unsigned i = 0; i < threads->count; i++)
+        if (sched_getscheduler(threads->pids[i]) == from)
+            sched_setscheduler(threads->pids[i], to, &(struct sched_param){0});
 }
 
 /* Each thread has its own list of children. This bounds what one process can cost a walk. */

@@ -9,7 +9,8 @@ struct process_stat {
     char name[16], state; /* as ps shows them */
     pid_t parent;
     unsigned threads;
-    unsigned cpu;        /* the one that it ran on last */
+    unsigned cpu; /* the one that it ran on last */
+    int nice, policy;
     bool forked_only;    /* it has not called exec since it was forked */
     uint64_t started;    /* in clock ticks since boot; with the pid, it names one process */
     uint64_t reaped_cpu; /* nanoseconds used by children that it has waited for */
@@ -37,6 +38,9 @@ void pid_list_add(struct pid_list *list, pid_t pid);
 void process_list_all(struct pid_list *processes);
 void process_list_threads(pid_t pid, struct pid_list *threads);
 void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children);
+
+/* Gives the threads that have one scheduling policy another. Their nice values stay as they are. */
+void threads_change_policy(const struct pid_list *threads, int from, int to);
 
 /* A walk over a process and its descendants, parents first:
  *

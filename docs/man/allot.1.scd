@@ -39,7 +39,7 @@ evaluate. Both start the user's own daemon if there is no system one.
 	Pin each rank's count.
 
 *--no-bind*
-	Leave CPU affinity alone.
+	Leave CPU affinity alone, and do not make side work give way.
 
 *--name* _name_
 	The job's name.

@@ -25,7 +25,7 @@ def wait_for_masks(cpus, *threads, timeout=15):
 
 def helper_of(pid):
     """The pid in a process's mark, as common/sys/mark.c lays it out. 0 once its helper has died."""
-    return resource.prlimit(pid, RLIMIT_LOCKS)[0] >> 33 & (1 << 22) - 1
+    return resource.prlimit(pid, RLIMIT_LOCKS)[0] >> 34 & (1 << 22) - 1
 
 
 def guard_of(helper):

@@ -1,5 +1,5 @@
 """The diagnosis, from a member's processes to each command that shows it. Its verdicts are tested in
-tests/unit/diagnosis_test.c, and on PyTorch jobs in tests/diagnosis."""
+tests/unit/diagnosis_test.c, and on PyTorch jobs in tests/feeding."""
 
 import re
 import subprocess

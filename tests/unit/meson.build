@@ -10,6 +10,7 @@ foreach name, parts : {
   'kernel_files': daemon,
   'launchers': common,
   'policy': policy_checks,
+  'precedence': declare_dependency(sources: '../../client/cli/run/precedence.c', dependencies: common),
 }
   test(name, executable(name + '_test', name + '_test.c', dependencies: [parts, cmocka]), suite: 'unit', timeout: 120)
 endforeach

@@ -2,6 +2,7 @@
  *
  * A process is marked before it is bound, and what cannot be marked is not bound. So every mask of allot's
  * can be found again from its mark, by the helper (strays.c) or by its guard. */
+#include <sched.h>
 #include <stdlib.h>
 
 #include "client/cli/run/job.h"
@@ -51,6 +52,7 @@ static bool move_thread(struct move *move, pid_t pid, const struct mark *mark, p
     return true;
 }
 
+/* The mark says `lowered` from before a process is lowered until after it has been raised. */
 static void move_process(struct move *move, pid_t pid, struct mark mark, const struct pid_list *threads)
 {
     bool follows = false;
@@ -58,8 +60,34 @@ static void move_process(struct move *move, pid_t pid, struct mark mark, const s
         follows |= move_thread(move, pid, &mark, threads->pids[i]);
     struct mark now = move->mark;
     now.mask = follows ? now.mask : 0;
-    if (now.mask != mark.mask || now.helper != mark.helper || now.confined != mark.confined)
-        mark_write(pid, &now);
+    if (mark.lowered && !now.lowered)
+        threads_change_policy(threads, SCHED_IDLE, SCHED_OTHER);
+    if ((now.mask != mark.mask || now.helper != mark.helper || now.confined != mark.confined ||
+         now.lowered != mark.lowered) &&
+        mark_write(pid, &now) && now.lowered && !mark.lowered)
+        threads_change_policy(threads, SCHED_OTHER, SCHED_IDLE);
+}
+
+/* Moves one of a member's processes, less whatever it has to yield to the others. */
+static void move_yielding(struct move *move, const struct tracked *tracked, const struct tree_walk *walk,
+                          struct mark mark)
+{
+    struct yield yield = priorities_yield(tracked->priorities, tracked->target, walk->pid);
+    if (!yield.cpus && !yield.lowered) {
+        move_process(move, walk->pid, mark, &walk->threads);
+        return;
+    }
+    struct move part = *move;
+    part.mark.lowered = yield.lowered;
+    if (yield.cpus) {
+        part.target = *yield.cpus;
+        part.mark.mask = mark_hash(yield.cpus);
+        const struct given *fresh =
+            history_add(move->job->history, tracked->pid, yield.cpus, &tracked->affinity);
+        part.evidence.ungiven = move->evidence.ungiven = fresh ? fresh : move->evidence.ungiven;
+    }
+    move_process(&part, walk->pid, mark, &walk->threads);
+    move->moved = part.moved;
 }
 
 static void move_tree(struct move *move, const struct tracked *tracked)
@@ -81,7 +109,7 @@ static void move_tree(struct move *move, const struct tracked *tracked)
             if (!mark_write(walk.pid, &mark))
                 continue;
         }
-        move_process(move, walk.pid, mark, &walk.threads);
+        move_yielding(move, tracked, &walk, mark);
     }
 }
 

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,6 +53,9 @@ static bool fork_apart(int kept)
     sigprocmask(SIG_SETMASK, &none, NULL);
     signal(SIGTERM, SIG_DFL);
     setsid();
+    struct mark mark;
+    if (mark_read(0, &mark) && mark.lowered) /* it was started by another job's side work */
+        sched_setscheduler(0, SCHED_OTHER, &(struct sched_param){0});
     mark_write(0, &(struct mark){MARK_EXEMPT});
     close_all_but(kept);
     return chdir("/") == 0 && fork() == 0;

@@ -109,6 +109,7 @@ static bool forget_ended(struct job *job)
             job_bind(job, tracked, true); /* gives it back its user's affinity */
         *link = tracked->next;
         history_end(job->history, tracked->pid);
+        priorities_free(tracked->priorities);
         page_unmap(tracked->page);
         close(tracked->handle);
         request_clear(&tracked->request);
@@ -311,6 +312,7 @@ static void serve(struct job *job)
 
         uint64_t pause =
             joined ? clamp(schedule.look_at - now, MILLISECOND, LONGEST_PAUSE) : join_pause(&failures);
+        pause = clamp(pause, 0, job_keep_priorities(job));
         /* Walking a job's threads is not free, so moves that come in a burst are taken together. */
         moved |= job->sweep_is_due;
         if (!job->tracked)

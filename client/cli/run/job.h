@@ -5,6 +5,7 @@
 
 #include "client/cli/run/helper.h"
 #include "client/cli/run/pins.h"
+#include "client/cli/run/priorities.h"
 #include "common/sys/process.h"
 #include "common/sys/process_handle.h"
 
@@ -18,6 +19,7 @@ struct tracked {
     struct cpuset affinity;        /* what its user has confined it to; empty for nothing */
     uint32_t target,
         main_mask; /* hashes, as of the last pass: its CPUs (0: unbound), and its first thread's */
+    struct priorities *priorities;
     struct tracked *next;
 };
 

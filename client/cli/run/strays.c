@@ -47,7 +47,7 @@ static bool search(struct job *job, bool (*visit)(struct job *, pid_t, const str
 
 static bool release_if_stray(struct job *job, pid_t pid, const struct mark *mark, pid_t *known_parent)
 {
-    if (!mark->mask || is_below_member(job, pid, known_parent))
+    if ((!mark->mask && !mark->lowered) || is_below_member(job, pid, known_parent))
         return false;
     job_release(job, pid, mark, job->helper);
     return true;

@@ -1,5 +1,6 @@
 #include "client/lib/membership/own_mask.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -48,7 +49,7 @@ uint32_t own_mask_take(const struct admission *admission, const struct grant_pag
     uint32_t unpinned = is_inherited || is_all_it_may_use(&mask, admission, helper) ? mark_hash(&mask) : 0;
     if (move_threads(&threads, mark.mask, unpinned, &placement.steady))
         mark_write(0, &(struct mark){mark.helper, mark_hash(&placement.steady),
-                                     cpuset_count(&admission->affinity) > 0});
+                                     cpuset_count(&admission->affinity) > 0, mark.lowered});
     free(threads.pids);
     return mark.helper;
 }
@@ -64,6 +65,8 @@ bool own_mask_return_if_orphaned(uint32_t helper, const struct cpuset *affinity)
             continue;
         tree_walk_enter(&walk);
         move_threads(&walk.threads, mark.mask, 0, &users);
+        if (mark.lowered)
+            threads_change_policy(&walk.threads, SCHED_IDLE, SCHED_OTHER);
         mark_write(walk.pid, &(struct mark){MARK_ABANDONED});
     }
     return true;

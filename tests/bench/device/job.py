@@ -8,7 +8,10 @@ DataLoader decodes JPEGs. Side work is done by children of the job, as checkpoin
 import io
 import json
 import multiprocessing
+import os
 import random
+import signal
+import subprocess
 import sys
 import time
 import warnings
@@ -75,13 +78,20 @@ def start_side_work(children, operations):
     return started
 
 
+def start_strangers(count):
+    """Orphans are no part of a member. They stay in this session, since Linux may schedule by session."""
+    script = "while :; do :; done >/dev/null & echo $!"
+    return [int(subprocess.run(["sh", "-c", script], stdout=subprocess.PIPE).stdout) for _ in range(count)]
+
+
 def train(work, costs, photos):
     """Returns when each step ended, in seconds from the loader's creation, and the workers at the end."""
     per_kernel = round(work.issuing * STEP_SECONDS / KERNELS / costs["operation"])
     batch_size = max(1, round(work.loading * STEP_SECONDS / costs["photo"]))
     awaited_operations = round(work.awaited_seconds / costs["operation"])
     side_work = start_side_work(work.side_children, sys.maxsize)
-    tensor, ends = torch.ones(8), []
+    strangers = start_strangers(work.strangers)
+    tensor, ends, awaited = torch.ones(8), [], []
     start = device_clock = time.perf_counter()
     for _ in DataLoader(photos, batch_size, num_workers=work.workers):
         for _ in range(KERNELS):
@@ -89,16 +99,23 @@ def train(work, costs, photos):
             device_clock = max(device_clock, time.perf_counter()) + STEP_SECONDS / KERNELS
         while time.perf_counter() < device_clock:
             pass
-        ends.append(time.perf_counter() - start)
-        if work.awaited_children and len(ends) % work.awaited_every == 0:
-            for child in start_side_work(work.awaited_children, awaited_operations):
+        # A job that waits for children ends just after a wait, when all the work that it began is done.
+        may_end = not work.awaited_children or (len(ends) + 1) % work.awaited_every == 0
+        if may_end:
+            for child in awaited or start_side_work(work.awaited_children, awaited_operations):
                 child.join()
-        if ends[-1] > work.seconds:
+            awaited = []
+        elif work.awaited_later and not awaited:
+            awaited = start_side_work(work.awaited_children, awaited_operations)
+        ends.append(time.perf_counter() - start)
+        if may_end and ends[-1] > work.seconds:
             workers = len(multiprocessing.active_children()) - len(side_work)
             break
     for child in side_work:
         child.kill()
         child.join()
+    for stranger in strangers:
+        os.kill(stranger, signal.SIGKILL)
     return {"ends": ends, "workers": workers}
 
 

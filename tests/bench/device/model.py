@@ -14,5 +14,7 @@ class Work:
     awaited_children: int = 0  # started and waited for after every `awaited_every` steps
     awaited_every: int = 10
     awaited_seconds: float = 0.1  # of CPU time, for each
+    awaited_later: bool = False  # they are started `awaited_every` steps before they are waited for
+    strangers: int = 0  # busy processes that are not the job's, but share its scheduling group
     seconds: float = 3  # until the job ends
     timed_seconds: float = 2.4  # at its end, over which the figure is taken

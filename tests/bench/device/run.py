@@ -24,9 +24,17 @@ from support.harness import Bed  # noqa: E402
 PLAIN = ()
 RUN = ("allot", "run", "--")
 TUNED = ("allot", "run", "--tune-loaders", "--")
+# allot lowers side work's priority only where it could raise it again. Root can measure both ways.
+MAY_RAISE_PRIORITIES = os.geteuid() == 0
+UNPRIVILEGED_RUN = (
+    ("setpriv", "--bounding-set=-sys_nice", "prlimit", "--nice=0", *RUN) if MAY_RAISE_PRIORITIES else RUN
+)
 
 LOADER_BOUND = Work(issuing=0.2, loading=1.7, workers=1)
 ISSUE_BOUND = Work(issuing=0.8, loading=0.7, workers=2)
+AWAITING = replace(ISSUE_BOUND, awaited_children=4, seconds=4, timed_seconds=4)
+# Its children work beside the loop, long enough for allot to hold them back, and are waited for afterwards.
+AWAITING_LATER = replace(AWAITING, awaited_every=20, awaited_seconds=0.8, awaited_later=True)
 
 
 class Job(contextlib.AbstractContextManager):
@@ -109,22 +117,52 @@ def workers(rounds):
 
 
 def side_work(rounds):
-    disturbed = replace(ISSUE_BOUND, side_children=4)
+    # allot takes up to a second to act, which is left out.
+    disturbed = replace(ISSUE_BOUND, side_children=4, seconds=3.5)
     rows = {
         "alone, without allot": (PLAIN, ISSUE_BOUND),
         "the same again": (PLAIN, ISSUE_BOUND),
-        "alone, allot run": (RUN, ISSUE_BOUND),
+        "alone, allot run": (UNPRIVILEGED_RUN, ISSUE_BOUND),
         "side work, without allot": (PLAIN, disturbed),
-        "side work, allot run": (RUN, disturbed),
+        "side work, allot run": (UNPRIVILEGED_RUN, disturbed),
     }
+    if MAY_RAISE_PRIORITIES:
+        rows["side work, with priorities"] = (RUN, disturbed)
     results = compare("A job that is busy issuing, and four busy children", rounds, rows)
     figure("control", results.ratio("the same again", "alone, without allot"))
-    figure("side work / alone", results.ratio("side work, allot run", "alone, allot run"), "at least 0.95")
-    gain = results.ratio("side work, allot run", "side work, without allot")
-    figure("allot run / without allot", gain, "at least 2")
+    for name in list(rows)[4:]:
+        figure(f"{name} / alone", results.ratio(name, "alone, allot run"), "at least 0.95")
+        figure(f"{name} / without allot", results.ratio(name, "side work, without allot"), "at least 2")
 
 
-CASES = {"workers": workers, "side-work": side_work}
+def never_worse(work, strangers=0):
+    """A case that compares one job with and without allot, beside that many busy processes."""
+    work = replace(work, strangers=strangers)
+
+    def case(rounds):
+        rows = {"without allot": (PLAIN, work), "the same again": (PLAIN, work)}
+        rows["allot run"] = (UNPRIVILEGED_RUN, work)
+        if MAY_RAISE_PRIORITIES and work.awaited_children:
+            rows["with priorities"] = (RUN, work)
+        results = compare(str(work), rounds, rows)
+        figure("control", results.ratio("the same again", "without allot"))
+        for name in list(rows)[2:]:
+            figure(f"{name} / without allot", results.ratio(name, "without allot"), "at least 0.97")
+
+    return case
+
+
+CASES = {
+    "workers": workers,
+    "side-work": side_work,
+    "healthy": never_worse(ISSUE_BOUND),
+    "loader-bound": never_worse(replace(LOADER_BOUND, workers=4)),
+    "loader-bound-beside-strangers": never_worse(replace(LOADER_BOUND, workers=4), strangers=2),
+    "awaited": never_worse(AWAITING),
+    "awaited-beside-strangers": never_worse(AWAITING, strangers=2),
+    "awaited-later": never_worse(AWAITING_LATER),
+    "awaited-later-beside-strangers": never_worse(AWAITING_LATER, strangers=2),
+}
 
 
 def main():

@@ -1,22 +1,16 @@
-"""The diagnosis of real PyTorch jobs with one known cause each. Other load on the machine would be a second."""
+"""The diagnosis of real PyTorch jobs with one known cause each. Other load would be a second cause."""
 
-import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from feeding.node import CPUS, start_two_cpu_node
 from support.admin import SPIN, allot_json
 from support.harness import ALLOT, wait_until
 
 JOB = [sys.executable, Path(__file__).with_name("job.py")]
-CPUS = set(sorted(os.sched_getaffinity(0))[:2])
-
-
-def start_two_cpu_node(bed, devices=1):
-    spare = ",".join(map(str, sorted(set(range(os.cpu_count())) - CPUS)))
-    bed.start_daemon(config=f"devices = {devices}\n" + (f"reserved = {spare}\n" if spare else ""))
 
 
 def explain(bed, flags, command, ranks=1, env=None):
