@@ -437,6 +437,26 @@ def test_cpus_that_the_user_lists_for_openmp_stand(machine, cpu):
     assert job.process.stderr.read() == ""
 
 
+def test_a_script_that_runs_numactl_keeps_every_cpu(machine):
+    machine.join()
+    script = machine.directory / "train.sh"
+    script.write_text(": numactl -C 0-1 train; grep Cpus_allowed_list /proc/self/status")
+    assert allowed(machine.run(ALLOT, "run", "--", "sh", script).stdout) == EVERY_CPU
+
+
+def test_a_users_pin_outlives_the_helper(machine):
+    cpu = max(EVERY_CPU)
+    ranks = "for rank in 0 1; do LOCAL_RANK=$rank LOCAL_WORLD_SIZE=2 sleep infinity & done"
+    script = f"{ranks}; read go; taskset -c {cpu} sh -c 'echo $$; exec sleep infinity' & wait"
+    job = machine.drive(ALLOT, "run", "--ranks", 2, "--", "sh", "-c", script)
+    for rank in ranks_of(machine, 2):
+        wait_for_masks(cpu_list(rank["home"]), rank["pid"])
+    pinned = job.ask("go")
+    os.kill(helper_of(pinned), signal.SIGKILL)
+    wait_until(lambda: helper_of(pinned) == 0)
+    assert os.sched_getaffinity(pinned) == {cpu}
+
+
 def shown(bed, pid):
     status = json.loads(bed.run(ALLOT, "status", "--json", check=True).stdout)
     return next(member for member in status["members"] if member["pid"] == pid)

@@ -187,7 +187,9 @@ void job_release(struct job *job, pid_t pid, const struct mark *mark, uint32_t h
     for (int pass = 0; move.moved && pass < MAX_PASSES; pass++) {
         move.moved = false;
         threads.count = 0;
-        process_list_threads(pid, &threads);
+        /* Without a mask of allot's, whatever it has is its user's, even if a member once had the same. */
+        if (mark->mask || mark->lowered)
+            process_list_threads(pid, &threads);
         move_process(&move, pid, *mark, &threads);
     }
     free(threads.pids);

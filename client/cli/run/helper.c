@@ -130,8 +130,9 @@ static bool needs_join(const struct tracked *tracked)
 static int connect_daemon(const struct job *job, struct varlink_client *client)
 {
     char path[SOCKET_PATH_SIZE];
-    return job->starts_daemon ? connect_or_start_daemon(client, PATIENCE, path)
-                              : address_connect(client, PATIENCE, path);
+    /* Strays alone are no reason to start a daemon. */
+    return job->starts_daemon && job->tracked ? connect_or_start_daemon(client, PATIENCE, path)
+                                              : address_connect(client, PATIENCE, path);
 }
 
 /* Returns whether all have their pages. A member that joins by itself may be refused, since it has not done

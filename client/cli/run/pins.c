@@ -126,7 +126,9 @@ struct pin *pins_judge(struct pins *pins, struct evidence *evidence, pid_t pid, 
             return &pins->pins[i];
         pins->pins[i] = pins->pins[--pins->count];
     }
-    if (hash == mark->mask)
+    /* A member that has just moved itself has written its mark before its mask. */
+    struct mark latest;
+    if (hash == mark->mask || (mark_read(pid, &latest) && hash == latest.mask))
         return NULL;
     struct pin pin = {thread, .mask = hash};
     pin.kind = classify(evidence, pid, thread, mask, &pin.nodes);

@@ -58,6 +58,22 @@ struct launch command_read(char *const *argv)
     return launch;
 }
 
+bool command_has_numactl_script(char *const *argv)
+{
+    static char text[1 << 16];
+    for (; *argv; argv++) {
+        struct stat status;
+        if (strchr(*argv, ' ') && strstr(*argv, "numactl "))
+            return true;
+        /* Reading a pipe would take away the program's input. */
+        if (stat(*argv, &status) == 0 && S_ISREG(status.st_mode) && status.st_size > 0 &&
+            status.st_size < (off_t)sizeof text && file_read(text, sizeof text, "%s", *argv) > 0 &&
+            (text_starts_with(text, "#!") || text_ends_with(*argv, ".sh")) && strstr(text, "numactl "))
+            return true;
+    }
+    return false;
+}
+
 void command_read_wrappers(char *const *argv, struct request *request)
 {
     struct strings variables = {0};

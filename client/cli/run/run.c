@@ -210,6 +210,7 @@ static void prepare(const struct options *options, char **command)
     struct request request = gather_request(0);
     set_command(&request, command);
     command_read_wrappers(command, &request);
+    request.unbound |= command_has_numactl_script(command);
     describe_launch(&request, options, &launch);
     if (options->report)
         report_fork(request.job);

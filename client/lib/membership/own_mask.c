@@ -47,9 +47,12 @@ uint32_t own_mask_take(const struct admission *admission, const struct grant_pag
     struct pid_list threads = {0};
     process_list_threads(getpid(), &threads);
     uint32_t unpinned = is_inherited || is_all_it_may_use(&mask, admission, helper) ? mark_hash(&mask) : 0;
-    if (move_threads(&threads, mark.mask, unpinned, &placement.steady))
-        mark_write(0, &(struct mark){mark.helper, mark_hash(&placement.steady),
-                                     cpuset_count(&admission->affinity) > 0, mark.lowered});
+    /* The mark comes first, or a helper that looks in between would take the new mask for a pin. */
+    struct mark taken = mark;
+    taken.mask = mark_hash(&placement.steady);
+    taken.confined = cpuset_count(&admission->affinity) > 0;
+    if (mark_write(0, &taken) && !move_threads(&threads, mark.mask, unpinned, &placement.steady))
+        mark_write(0, &mark);
     free(threads.pids);
     return mark.helper;
 }
