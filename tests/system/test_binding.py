@@ -457,6 +457,22 @@ def test_a_users_pin_outlives_the_helper(machine):
     assert os.sched_getaffinity(pinned) == {cpu}
 
 
+def test_a_busy_rank_leaves_the_home_of_an_owner_that_wakes(bed):
+    if bed.start_daemon(config="devices = 2").call("Status")["node"]["cores"] < 2:
+        pytest.skip("binding needs two cores")
+    script = f"read go; for i in $(seq {2 * len(EVERY_CPU)}); do md5sum /dev/zero & done; wait"
+    borrower, owner = (
+        bed.start(ALLOT, "run", "--", "sh", "-c", script, env=on_device(device), stdin=PIPE)
+        for device in (0, 1)
+    )
+    owners = home_of(bed, owner.pid)
+    borrower.stdin.close()
+    wait_until(lambda: os.sched_getaffinity(borrower.pid) & owners)
+    owner.stdin.close()
+    children = Path(f"/proc/{borrower.pid}/task/{borrower.pid}/children").read_text().split()
+    wait_for_masks(home_of(bed, borrower.pid), borrower.pid, *map(int, children))
+
+
 def shown(bed, pid):
     status = json.loads(bed.run(ALLOT, "status", "--json", check=True).stdout)
     return next(member for member in status["members"] if member["pid"] == pid)
