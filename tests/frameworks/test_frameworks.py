@@ -11,7 +11,6 @@ from support.harness import Bed
 from support.waiting import eventually
 
 LAUNCHERS = {"following": ("allot", "run", "--"), "elastic": ("allot", "run", "--elastic", "--")}
-FALSELY_TOLD = {("paddle", "elastic"), ("jax", "elastic")}
 
 
 @functools.cache
@@ -90,6 +89,4 @@ def test_framework(bed, name, mode):
     for process, probe in job.probes.items():
         assert probe.result == pytest.approx(plain[process].result, rel=1e-4), process
     eventually(lambda: ledger(job), {})
-    if (name, mode) in FALSELY_TOLD and len(new_complaints) == 1 and "borrows none" in min(new_complaints):
-        pytest.xfail("it is told that it has turned fixed, and then goes on following its grant")
     assert not new_complaints

@@ -142,7 +142,7 @@ pool.join()
         "import os; os.environ['OMP_NUM_THREADS'] = 1",
         "import subprocess; subprocess.run('/no/such/program', env={}, close_fds=False)",
         "import subprocess; subprocess.run('no-such-program', env={'A': 'b\\0'})",
-        "import os; print(os.getenv('OMP_NUM_THREADS'), 'RAYON_NUM_THREADS' in os.environ, type(os.environ))",
+        "import os; print({'OMP_NUM_THREADS', 'RAYON_NUM_THREADS'} & set(os.environ), type(os.environ))",
     ],
 )
 def test_tracebacks_and_warnings_are_unchanged(node, program):
@@ -209,3 +209,15 @@ def test_the_package_keeps_the_hook_when_a_script_replaces_the_module_path(node,
 def test_the_package_does_nothing_outside_a_job_or_where_it_is_not_wanted(node, with_package, run):
     program = "import numpy, os, sys; print(type(os.environ._data), len(sys.meta_path))"
     assert output(node, *run, with_package, "-c", program) == "<class 'dict'> 3\n"
+
+
+def test_the_users_own_code_reads_the_exported_count_and_libraries_and_children_do_not(node):
+    library = node.directory / "site-packages/library.py"
+    library.parent.mkdir()
+    library.write_text("import os; count = os.getenv('OMP_NUM_THREADS')")
+    ask = "import os; print(os.getenv('OMP_NUM_THREADS'), flush=True)"
+    others = f"import library, subprocess, sys; subprocess.run([sys.executable, '-c', {ask!r}])"
+    result = node.run(
+        *RUN, sys.executable, "-c", f"{ask}; {others}; print(library.count)", cwd=library.parent
+    )
+    assert result.stdout.split() == ["6", "None", "None"]

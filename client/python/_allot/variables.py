@@ -35,7 +35,7 @@ def _outside_mapping(frame: "FrameType") -> "FrameType":
 
 
 def missed(name: bytes, frame: "FrameType") -> "bytes | None":
-    """Returns the hidden count to os.environ[name], which would otherwise raise KeyError."""
+    """Returns the hidden count to os.environ[name], and to the user's own os.getenv(name)."""
     asker = _outside_mapping(frame)
     if name == startup.COUNT:
         # A library may ask in a helper function of its own.
@@ -43,7 +43,14 @@ def missed(name: bytes, frame: "FrameType") -> "bytes | None":
         helped = caller and _package(caller) == _package(asker) != "__main__"
         _packages_that_asked.add(_package(asker))
         _found_unset[:] = [(id(each), each.f_code) for each in (asker, helped and caller) if each]
-    return startup.hidden.get(name) if asker is frame else None
+    reads = asker is frame or (frame.f_code.co_name == "get" and _is_users_program(asker))
+    return startup.hidden.get(name) if reads else None
+
+
+def _is_users_program(frame: "FrameType") -> bool:
+    """Libraries and child processes ask in order to choose a default. The main program does not."""
+    is_first_python = shown.get(b"ALLOT_PYTHON_PID") == b"%d" % os.getpid()
+    return is_first_python and "-packages/" not in frame.f_code.co_filename
 
 
 def _package(frame: "FrameType") -> str:
