@@ -199,7 +199,7 @@ def entered_group(_frame: FrameType, _: None, args: tuple[Any, ...]) -> None:
 def watch_threadpoolctl(spec: ModuleSpec) -> None:
     if _is_first_import(spec.name):
         limiter = getattr(sys.modules[spec.name], "_ThreadpoolLimiter", None)
-        observe(limiter, "__init__", "guards.limiting")
+        observe(limiter, "__init__", "guards.limiting", after="guards.limit_was_set")
         for name in ("restore_original_limits", "unregister"):
             observe(limiter, name, after="guards.limit_was_lifted")
 
@@ -207,6 +207,11 @@ def watch_threadpoolctl(spec: ModuleSpec) -> None:
 def limiting(frame: FrameType, args: tuple[object, ...]) -> None:
     _open_limits[id(args[0])] = args[0]
     _hold(native.HOLD_LIMITS, "sets its own thread count with threadpoolctl", frame)
+
+
+def limit_was_set(*_: object) -> None:
+    """Only this thread can read the counts that are kept for each thread, and it may block next."""
+    follower.follower_step()
 
 
 def limit_was_lifted(_frame: FrameType, _: None, args: tuple[object, ...]) -> None:
