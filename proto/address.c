@@ -52,7 +52,7 @@ static int find_own_daemon(long slurm_job, char path[SOCKET_PATH_SIZE], bool cre
     sprintf(directories[1], "/run/user/%u/allot", geteuid());
 
     for (int i = 0; i < 2; i++) {
-        sprintf(path, "%s/%s.sock", directories[i], name);
+        snprintf(path, SOCKET_PATH_SIZE, "%.31s/%.47s.sock", directories[i], name);
         if (lstat(path, &status) == 0 && check_directory(directories[i], false) == 0)
             return 0;
     }
