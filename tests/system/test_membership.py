@@ -8,6 +8,8 @@ import pytest
 from support import topology
 from support.harness import ALLOT, BUILD, MEMBER, is_running, on_device, wait_until
 
+starts_a_thread_after_fork = pytest.mark.skipif("tsan" in BUILD.name, reason="ThreadSanitizer forbids that")
+
 
 def test_grants_change_as_members_come_and_go(node):
     first = node.library_member(on_device(0))
@@ -157,6 +159,7 @@ def test_a_provisional_member_has_no_device_until_it_picks_one(node):
     assert (node.member(member.pid)["devices"], member.ask("threads")) == ([topology.address(5)], 6)
 
 
+@starts_a_thread_after_fork
 def test_a_forked_child_is_a_guest_until_it_is_a_rank_and_then_takes_a_provisional_parents_place(node):
     member = node.drive(ALLOT, "run", "--", MEMBER)
     member.ask("load")
@@ -172,6 +175,7 @@ def test_a_forked_child_is_a_guest_until_it_is_a_rank_and_then_takes_a_provision
     wait_until(lambda: [entry["pid"] for entry in node.members()] == [member.pid])
 
 
+@starts_a_thread_after_fork
 def test_a_rank_stays_a_member_beside_the_ranks_that_it_starts(node):
     member = node.drive(ALLOT, "run", "--", MEMBER)
     member.ask("rank", 0)
