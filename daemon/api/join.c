@@ -342,12 +342,12 @@ static void dismiss_early_guests(struct broker *broker, pid_t pid)
 
 static void attach(struct join *join)
 {
-    bool was_attached = join->known && join->known->record.attached;
+    bool is_late = join->request.running >= 0 && !(join->known && join->known->record.attached);
     if (join->known)
         attach_known(join);
     else
         admit(join, 0);
-    if (!was_attached)
+    if (is_late)
         dismiss_early_guests(join->broker, join->pid);
 }
 

@@ -210,6 +210,13 @@ def test_a_process_ends_with_its_own_last_thread(node):
 def test_a_child_that_reaches_the_daemon_before_its_parent_ends_up_as_its_guest(node):
     member = node.drive("sh", "-c", f'"{MEMBER}"; :', env=on_device(0))
     member.ask("join")
-    node.call("Join", pid=member.pid, request={"environment": {"CUDA_VISIBLE_DEVICES": "0"}})
+    node.call("Join", pid=member.pid, request={"running": 6, "environment": {"CUDA_VISIBLE_DEVICES": "0"}})
     member.wait_for(1)
     assert [(entry["pid"], entry["budget"]) for entry in node.members()] == [(member.pid, 6)]
+
+
+def test_a_child_that_joined_before_its_parent_ever_asked_stays_a_member(node):
+    member = node.drive("sh", "-c", f'"{MEMBER}"; :', env=on_device(0))
+    member.ask("join")
+    node.call("Join", pid=member.pid, request={"environment": {"CUDA_VISIBLE_DEVICES": "0"}})
+    assert [entry["budget"] for entry in node.members()] == [3, 3]

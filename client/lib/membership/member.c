@@ -184,6 +184,7 @@ static void *keep_membership(void *argument)
         pthread_mutex_lock(&lock);
         if (answers && !member->leaving && must_join_again(member)) {
             struct admission admission;
+            member->request.running = (int)allot_budget(member);
             ask_daemon(member, &admission);
             admission_release(&admission);
         }
