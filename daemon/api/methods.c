@@ -11,19 +11,13 @@
 #include "daemon/log.h"
 #include "interfaces.h"
 
-static void bring_up_to_date(struct broker *broker)
-{
-    monitor_follow_hotplug(&broker->monitor);
-    publish_all(&broker->monitor.publisher);
-}
-
 static void method_status(struct broker *broker, struct call *call)
 {
     const struct ledger *ledger = &broker->ledger;
     struct viewer viewer = viewer_of(call->peer.uid);
     if (call_is_abandoned(call))
         return;
-    bring_up_to_date(broker);
+    monitor_catch_up(&broker->monitor);
     call_reply_with_list(
         call, view_status(ledger, broker->socket_path, json_is_true(call_parameter(call, "cores")), &viewer),
         (struct long_list){"members", view_members(ledger, &viewer), ledger->roster.count,
@@ -86,8 +80,7 @@ static void method_explain(struct broker *broker, struct call *call)
     pid_t pid;
     struct request request = EMPTY_REQUEST;
     if (call_subject(call, &pid) && call_request(call, &request)) {
-        monitor_forget_namesakes(&broker->monitor, pid);
-        bring_up_to_date(broker);
+        monitor_catch_up(&broker->monitor);
         explain(&broker->ledger, call, pid, &request);
     }
     request_clear(&request);
@@ -136,7 +129,7 @@ static void method_watch(struct broker *broker, struct call *call)
     if (!call->more) {
         call_fail(call, SERVICE_INTERFACE ".ExpectedMore", NULL);
     } else if (call_job_id(call, &job)) {
-        bring_up_to_date(broker);
+        monitor_catch_up(&broker->monitor);
         broker->proc_hides = proc_hides_processes();
         FOREACH_PROCESS(process, &broker->ledger)
             if (process->member >= 0 && (!job || process->job->id == job))
@@ -203,8 +196,7 @@ static void method_set_cap(struct broker *broker, struct call *call)
         call_reject(call, "job");
         return;
     }
-    if (wanted)
-        monitor_forget_namesakes(&broker->monitor, (pid_t)text_number(wanted, INT_MAX));
+    monitor_catch_up(&broker->monitor);
     if (wanted && !(job = find_job(&broker->ledger, call, wanted)))
         return;
     int error = caps_set(&broker->ledger, (struct cap){job ? job->id : 0, job ? job->uid : uid, threads});

@@ -198,7 +198,8 @@ static void remove_if_ended(struct monitor *monitor, struct process *process)
         monitor_remove(monitor, process);
 }
 
-void monitor_forget_namesakes(struct monitor *monitor, pid_t pid)
+/* Removes the processes that have ended and whose pids have gone to this one or its ancestors. */
+static void forget_namesakes(struct monitor *monitor, pid_t pid)
 {
     struct process_stat stat;
     for (unsigned depth = 0; pid > 0 && depth < MAX_ANCESTORS; depth++, pid = stat.parent) {
@@ -220,9 +221,22 @@ static void look_for_ends(struct monitor *monitor, uint64_t now)
     }
 }
 
+void monitor_catch_up(struct monitor *monitor)
+{
+    monitor_follow_hotplug(monitor);
+    for (struct process *process = ledger_first(monitor->ledger), *next; process; process = next) {
+        next = ledger_next(process);
+        if (process_has_ended(process->watch->process_handle))
+            monitor_remove(monitor, process);
+        else
+            read_reports(monitor, process);
+    }
+    publish_all(&monitor->publisher);
+}
+
 struct process *monitor_find_current(struct monitor *monitor, pid_t pid)
 {
-    monitor_forget_namesakes(monitor, pid);
+    forget_namesakes(monitor, pid);
     struct process *process = ledger_find(monitor->ledger, pid);
     for (unsigned reads = 0; process && reads <= READS_PER_FIFO && read_reports(monitor, process); reads++)
         ;

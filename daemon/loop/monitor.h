@@ -24,8 +24,9 @@ void monitor_restore(struct monitor *monitor);
  * Returns 0 or -errno. */
 int monitor_admit(struct monitor *monitor, struct process *process, int handle);
 
-/* Removes the processes that have ended and whose pids have gone to this one or its ancestors. */
-void monitor_forget_namesakes(struct monitor *monitor, pid_t pid);
+/* Acts on the ends and reports that the loop has not got to yet. The loop may come to a call before an event
+ * that preceded it, and the caller must not be shown the node as it was before that event. */
+void monitor_catch_up(struct monitor *monitor);
 
 /* ledger_find(), after acting on whatever has happened to the process that the loop has not got to yet. */
 struct process *monitor_find_current(struct monitor *monitor, pid_t pid);

@@ -129,3 +129,17 @@ def test_descriptors_that_a_call_has_no_use_for_are_closed(node):
         with pytest.raises(VarlinkError, match="NoSuchProcess"):
             connection.reply()
         wait_until(lambda: reader.read() == b"")
+
+
+def test_a_call_sees_the_reports_and_ends_that_came_before_it(node):
+    fixed, ended = node.library_member(on_device(0)), node.library_member(on_device(1))
+    with node.connect() as connection:
+        connection.call("Status")
+        node.pause_daemon()
+        connection.socket.sendall(b" ")  # This puts the connection first among the daemon's events.
+        fixed.ask("fix", 5)
+        node.kill(ended.process)
+        connection.send("Status")
+        node.resume_daemon()
+        members = connection.reply()["members"]
+    assert [(member["pid"], member["mode"]) for member in members] == [(fixed.pid, "fixed")]
