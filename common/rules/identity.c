@@ -11,8 +11,8 @@
 #include "proto/request.h"
 
 static const char *const other_variables[] = {
-    "CINN_NUM_THREADS",  "OMP_NUM_THREADS", PIN_VARIABLE,         EXPORTED_VARIABLE,
-    USER_COUNT_VARIABLE, "SLURM_NODEID",    "SLURM_CPUS_ON_NODE", "SLURM_CPUS_PER_TASK",
+    "CINN_NUM_THREADS", "OMP_NUM_THREADS",    PIN_VARIABLE,          EXPORTED_VARIABLE, USER_COUNT_VARIABLE,
+    "SLURM_NODEID",     "SLURM_CPUS_ON_NODE", "SLURM_CPUS_PER_TASK", "SLURM_TASK_PID",
 };
 
 bool variable_matters(const char *name)
@@ -150,6 +150,7 @@ void identity_read(struct identity *identity, const struct request *request)
     identity->slurm_cpus = positive(text_number(request_variable(request, "SLURM_CPUS_ON_NODE"), MAX_CPUS));
     identity->slurm_task_cpus =
         positive(text_number(request_variable(request, "SLURM_CPUS_PER_TASK"), MAX_CPUS));
+    identity->slurm_task = (pid_t)positive(text_number(request_variable(request, "SLURM_TASK_PID"), INT_MAX));
     identity->in_slurm_step = request_variable(request, "SLURM_STEP_ID") != NULL;
 }
 

@@ -26,6 +26,7 @@ struct identity {
     long slurm_job;           /* -1 outside Slurm */
     unsigned slurm_cpus;      /* the job's on this node, or 0 if unknown */
     unsigned slurm_task_cpus; /* those that the user has asked for each task, or 0 */
+    pid_t slurm_task;         /* the process that Slurm started, or 0 */
     bool in_slurm_step;       /* srun has started it, and not the job's batch script */
 };
 

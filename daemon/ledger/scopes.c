@@ -6,13 +6,23 @@
 
 struct origin {
     uint64_t key;
-    bool container;
+    bool may_be_shared; /* others may have been given the same CPUs */
     unsigned stated_cpus;
 };
 
 static bool sees_no_device(const struct visibility *visibility)
 {
     return !visibility->seen.count && !visibility->scheduled;
+}
+
+/* No mask shows a job that has every CPU. What tells it from stale variables is that it runs in its task. */
+static bool has_whole_node(const struct node *node, const struct process *process)
+{
+    const struct identity *identity = &process->facts.identity;
+    bool in_task = process->pid && process->pid == identity->slurm_task;
+    for (unsigned i = 0; i < process->ancestor_count; i++)
+        in_task |= process->ancestors[i] == identity->slurm_task;
+    return in_task && identity->slurm_cpus >= node->processors;
 }
 
 /* A key of 0 means that the process belongs to the node at large. */
@@ -23,10 +33,10 @@ static struct origin origin_of(const struct node *node, const struct process *pr
     const struct confinement *confinement = &process->confinement;
     bool own_devices = visibility->given.count < node->device_count;
     /* Variables outlive their job, as in a terminal multiplexer, so the kernel has to bear them out. */
-    if (identity->slurm_job >= 0 && confinement->allowed_key &&
+    if (identity->slurm_job >= 0 && (confinement->allowed_key || has_whole_node(node, process)) &&
         (own_devices || visibility->scheduled || sees_no_device(visibility)))
         return (struct origin){text_hash(process->uid, &identity->slurm_job, sizeof identity->slurm_job) | 1,
-                               false, identity->slurm_cpus};
+                               !confinement->allowed_key, identity->slurm_cpus};
     if (confinement->own_cpuset && own_devices && visibility->given.count)
         return (struct origin){text_hash(confinement->limits[0].key, visibility->given.devices,
                                          visibility->given.count * sizeof *visibility->given.devices) |
@@ -36,23 +46,24 @@ static struct origin origin_of(const struct node *node, const struct process *pr
 }
 
 /* Slurm binds each task to its own part, so the job's CPUs are what its tasks have between them. */
-static void add_to_scope(struct scope *scope, const struct process *process)
+static void add_to_scope(struct scope *scope, const struct node *node, const struct process *process)
 {
     const struct visibility *visibility = &process->facts.visibility;
-    cpuset_or(&scope->cpus, &process->confinement.allowed);
+    cpuset_or(&scope->cpus, process->confinement.allowed_key ? &process->confinement.allowed : &node->cpus);
     scope->device_count = larger(scope->device_count, visibility->scheduled_count);
     for (unsigned i = 0; i < visibility->given.count && !sees_no_device(visibility); i++)
         scope->devices[visibility->given.devices[i]] = true;
 }
 
-/* A cpuset that two containers have in common is neither's own. */
+/* CPUs that two containers have in common are neither's own, and nor is a node that Slurm has given to two
+ * jobs. */
 static void dissolve_shared(struct ledger *ledger, const struct scope *scopes, const struct origin *origins,
                             unsigned count)
 {
     struct cpuset used = {0}, shared = {0};
     for (unsigned i = 0; i < count; i++) {
         struct cpuset overlap = scopes[i].cpus;
-        if (!origins[i].container)
+        if (!origins[i].may_be_shared)
             continue;
         cpuset_and(&overlap, &used);
         cpuset_or(&shared, &overlap);
@@ -60,7 +71,7 @@ static void dissolve_shared(struct ledger *ledger, const struct scope *scopes, c
     }
     for (struct claim *claim = ledger->roster.claims; claim < ledger->roster.claims + ledger->roster.count;
          claim++)
-        if (claim->scope >= 0 && origins[claim->scope].container &&
+        if (claim->scope >= 0 && origins[claim->scope].may_be_shared &&
             cpuset_intersects(&scopes[claim->scope].cpus, &shared))
             claim->scope = -1;
 }
@@ -87,7 +98,7 @@ struct scope *scopes_assign(struct ledger *ledger, unsigned *count)
             origins[index] = origin;
         }
         origins[index].stated_cpus = larger(origins[index].stated_cpus, origin.stated_cpus);
-        add_to_scope(&scopes[index], process);
+        add_to_scope(&scopes[index], node, process);
         ledger->roster.claims[member].scope = (int)index;
     }
     for (unsigned i = 0; i < found; i++)

@@ -141,6 +141,25 @@ def test_slurms_variables_alone_make_an_ordinary_job(node):
     assert (field(node, "budget"), field(node, "home")) == ([6, 6], ["0-5,48-53", "18-23,66-71"])
 
 
+def whole_node_job(number, device):
+    """The test stands for its task, since that is an ancestor of whatever joins."""
+    job = {"SLURM_JOB_ID": number, "SLURM_TASK_PID": os.getpid(), "SLURM_CPUS_ON_NODE": 96}
+    return job | {"SLURM_JOB_GPUS": device, "CUDA_VISIBLE_DEVICES": device}
+
+
+def test_a_slurm_job_that_has_every_cpu_is_a_node_of_its_own_unless_another_has_them_too(node):
+    node.join(whole_node_job(5, device=0))
+    assert (field(node, "budget"), field(node, "home")) == ([48], ["0-95"])
+    node.join(whole_node_job(6, device=3))
+    assert (field(node, "budget"), field(node, "home")) == ([6, 6], ["0-5,48-53", "18-23,66-71"])
+
+
+@pytest.mark.parametrize("change", [{"SLURM_TASK_PID": 2}, {"SLURM_CPUS_ON_NODE": 32}])
+def test_an_unconfined_process_outside_its_task_or_with_part_of_the_node_is_an_ordinary_job(node, change):
+    node.join(whole_node_job(5, device=0) | change)
+    assert field(node, "budget") == [6]
+
+
 def test_homes_keep_off_a_slurm_jobs_cpus(node):
     job = {"SLURM_JOB_ID": 5, "SLURM_CPUS_ON_NODE": 32, "SLURM_JOB_GPUS": 3, "CUDA_VISIBLE_DEVICES": 0}
     node.join({"CUDA_VISIBLE_DEVICES": 2})
