@@ -28,8 +28,22 @@ def beside_walk(action):
     while thread.is_alive():
         action()
 
-def fork():
-    os.waitpid(os.fork() or os._exit(0), 0)
+def fork(child=int):
+    assert os.waitpid(os.fork() or (child(), os._exit(0)), 0)[1] == 0
+
+def fork_inside_walk(child, libc=ctypes.CDLL(None)):
+    global inside
+    walking, forked = threading.Event(), threading.Event()
+    inside = lambda: (walking.set(), forked.wait())
+    walker = threading.Thread(target=libc.dl_iterate_phdr, args=(callback, None))
+    # C's fork handlers run after Python's, so the walk begins at the last moment.
+    @ctypes.CFUNCTYPE(None)
+    def start_walk():
+        walker.start()
+        walking.wait()
+    libc.__register_atfork(start_walk, None, None, None)
+    fork(child)
+    forked.set()
 
 member = allot.join()
 """
@@ -42,6 +56,7 @@ member = allot.join()
         "beside_walk(int)",
         "beside_walk(member.sync)",
         "beside_walk(fork)",
+        "fork_inside_walk(lambda: allot.join().sync())",
         "inside = member.sync; walk()",
     ],
 )

@@ -10,7 +10,6 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -24,6 +23,7 @@
 #include "common/rules/openmpi.h"
 #include "common/sys/process.h"
 #include "common/sys/text.h"
+#include "common/sys/thread.h"
 
 /* A waiter looks again this often even if nothing wakes it: a lease runs out silently. */
 #define LONGEST_WAIT (250 * MILLISECOND)
@@ -199,12 +199,7 @@ static void start_keeper(allot_member *member)
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&member->left, &monotonic);
-    /* Signals must keep going to the program's own threads. */
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    member->has_keeper = pthread_create(&member->keeper, NULL, keep_membership, member) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    member->has_keeper = thread_start(&member->keeper, NULL, keep_membership, member);
 }
 
 static void before_fork(void)

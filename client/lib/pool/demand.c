@@ -17,6 +17,7 @@
 
 #include "client/lib/pool/wait.h"
 #include "client/lib/pool/wake.h"
+#include "common/sys/thread.h"
 
 /* Ticks start short after a change, and double until the pool has caught up with it. */
 #define SHORT_TICK (50 * MICROSECOND)

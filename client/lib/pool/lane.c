@@ -6,6 +6,7 @@
 
 #include "client/lib/pool/placement.h"
 #include "client/lib/pool/wake.h"
+#include "common/sys/thread.h"
 
 struct lane {
     allot_queue queue;

@@ -1,28 +1,12 @@
 #include "client/lib/pool/wake.h"
 
-#include <signal.h>
 #include <stdlib.h>
 
 #include "client/lib/pool/placement.h"
 #include "client/lib/pool/wait.h"
+#include "common/sys/thread.h"
 
 #define START_RETRY_INTERVAL (100 * MILLISECOND)
-
-bool thread_start(pthread_t *thread, const char *name, void *(*main)(void *), void *arg)
-{
-    /* Faults stay unblocked, or the program's crash handlers and guard pages would not work in its loops. */
-    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS};
-    sigset_t blocked, before;
-    sigfillset(&blocked);
-    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
-        sigdelset(&blocked, faults[i]);
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    bool started = pthread_create(thread, NULL, main, arg) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (started && name)
-        pthread_setname_np(*thread, name);
-    return started;
-}
 
 /* Needs the team's lock. A worker starts awake. */
 static bool start_next_worker(void)

@@ -3,9 +3,6 @@
 
 #include "client/lib/pool/team.h"
 
-/* pthread_create() for a thread that takes no asynchronous signals. `name` may be NULL. */
-bool thread_start(pthread_t *thread, const char *name, void *(*main)(void *), void *arg);
-
 /* Starts the workers up to `id`. False if it cannot. */
 bool start_workers(unsigned id);
 

@@ -63,6 +63,8 @@ def before_fork(frame: FrameType | None) -> None:
             native.follower.follower_expect_fork()
         return
     _forked_threads = _worker_threads(frame)
+    if _forked_threads:
+        __import__("_allot.process")  # The child needs it, and may be unable to load a library.
     if native := sys.modules.get("_allot.native"):
         native.follower.follower_before_fork()
         call("fork_warning.hide_own_threads")

@@ -289,8 +289,7 @@ EXPORTED void follower_discover(void)
     discover();
 }
 
-/* Makes the process a worker, which runs at most `threads` threads and does not join. It does not scan, since
- * a forked child may have inherited the loader's lock from another thread. */
+/* Makes the process a worker, which runs at most `threads` threads and does not join. */
 EXPORTED void follower_work(unsigned threads)
 {
     LOCK_UNTIL_RETURN;

@@ -8,8 +8,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/sys/clock.h"
+#include "common/sys/thread.h"
+
 /* The thread that forks may itself hold the lock that a scan is waiting for. */
 enum { LONGEST_FORK_WAIT_MS = 2000 };
+#define LONGEST_TRIAL_WAIT (200 * MILLISECOND)
 
 struct sighting {
     const void *headers; /* tells one loaded library from another */
@@ -29,6 +33,11 @@ static atomic_ullong loads_seen;
 
 static atomic_uint scans_running, forks_expected;
 static _Thread_local bool expects_fork;
+
+/* If any thread is walking the libraries at a fork, the child's copy of the loader's lock stays taken for
+ * ever. The program may never notice, since it needs that lock only to load a library. */
+enum { LOCK_WORKS, LOCK_UNTRIED, LOCK_ON_TRIAL };
+static atomic_int loader_lock;
 
 static bool is_published(const void *headers)
 {
@@ -101,10 +110,31 @@ static struct scan *scan_new(bool (*inspect)(struct library *library))
     return scan;
 }
 
+static void *try_loader_lock(void *unused)
+{
+    dl_iterate_phdr(read_loads, &(unsigned long long){0});
+    loader_lock = LOCK_WORKS;
+    return unused;
+}
+
+/* The lock can only be tried by taking it, so a thread that can be left behind does that. */
+static bool loader_lock_works(void)
+{
+    if (!atomic_compare_exchange_strong(&loader_lock, &(int){LOCK_UNTRIED}, LOCK_ON_TRIAL))
+        return loader_lock == LOCK_WORKS;
+    pthread_t thread;
+    struct timespec until = clock_timespec(clock_read(CLOCK_REALTIME) + LONGEST_TRIAL_WAIT);
+    if (!thread_start(&thread, NULL, try_loader_lock, NULL))
+        loader_lock = LOCK_UNTRIED;
+    else if (pthread_timedjoin_np(thread, NULL, &until) != 0)
+        pthread_detach(thread);
+    return loader_lock == LOCK_WORKS;
+}
+
 struct scan *libraries_scan(bool (*inspect)(struct library *library))
 {
     scans_running++;
-    struct scan *scan = forks_expected ? NULL : scan_new(inspect);
+    struct scan *scan = !forks_expected && loader_lock_works() ? scan_new(inspect) : NULL;
     scans_running--;
     return scan;
 }
@@ -157,6 +187,7 @@ static void after_fork_in_parent(void)
 static void after_fork_in_child(void)
 {
     scans_running = forks_expected = 0;
+    loader_lock = LOCK_UNTRIED;
     expects_fork = false;
 }
 

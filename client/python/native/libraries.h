@@ -23,7 +23,7 @@ struct scan;
 
 /* Inspects each library that no published scan has seen. If `inspect` returns true, the library's handle
  * stays open. Scans may overlap, so it must change nothing but through library_note(). Returns NULL, at next
- * to no cost, if there is nothing new or a fork is expected. */
+ * to no cost, if there is nothing new, a fork is expected, or a fork has left the loader locked. */
 struct scan *libraries_scan(bool (*inspect)(struct library *library));
 
 /* Has `adopt` called with a copy of `finding` when the scan is published, once for each library. */

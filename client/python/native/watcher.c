@@ -1,13 +1,13 @@
 #include "client/python/native/watcher.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <unistd.h>
 
 #include "client/python/native/driver.h"
 #include "common/rules/formula.h"
 #include "common/sys/clock.h"
+#include "common/sys/thread.h"
 
 /* These are in CPython's stable ABI, so one build serves every version without its headers. */
 int Py_AddPendingCall(int (*function)(void *), void *argument);
@@ -66,17 +66,11 @@ void watcher_start(const struct watch *wanted)
     if (watcher_is_running())
         return;
     watch = wanted;
-    /* Signals must keep going to the program's own threads. */
-    sigset_t all, previous;
     pthread_t thread;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    if (pthread_create(&thread, NULL, keep_watching, NULL) == 0) {
+    if (thread_start(&thread, "allot-watcher", keep_watching, NULL)) {
         watched_pid = getpid();
-        pthread_setname_np(thread, "allot-watcher");
         pthread_detach(thread);
     }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
 bool watcher_is_running(void)
