@@ -51,6 +51,35 @@ def test_without_devices_a_python_commands_native_ranks_split_the_cores_too(bed)
     assert bed.run(*RUN, sys.executable, "-c", starter, 8).stdout == "6\n" * 8
 
 
+@pytest.mark.parametrize(
+    "starter",
+    [
+        'exec allot run -- sh -c \'"$@"; exit\' sh "$@"',
+        'exec allot run -- "$@"',
+        'export SLURM_TASK_PID=$$; eval "$(allot env --pid $$)"; exec "$@"',
+    ],
+    ids=["script", "python", "prolog"],
+)
+@pytest.mark.parametrize("devices", [8, 0])
+def test_eight_unforeseen_ranks_keep_within_a_quota_of_eight_cpus(bed, cgroup, starter, devices):
+    topology.serve(bed, devices=devices)
+    entering = f"echo $$ > {cgroup('cpu', cfs_quota_us=800_000)}/cgroup.procs; {starter}"
+    source = "until(lambda: blas() == 1); say(blas()); stay()"
+    program = Program(bed, source, *launcher(8, ("sh", "-c", entering, "sh")))
+    assert program.said(8) == [(1,)] * 8
+    eventually(lambda: [budget for _, budget in ledger(bed).values()], [1] * 8)
+
+
+def test_a_launcher_that_is_the_only_task_of_srun_starts_a_member_on_each_home(node):
+    task = {"SLURM_JOB_ID": 5, "SLURM_STEP_ID": 0, "SLURM_LOCALID": 0, "SLURM_STEP_TASKS_PER_NODE": 1}
+    task |= {"SLURM_CPUS_ON_NODE": 96, "SLURM_GPUS_ON_NODE": 8, "SLURM_STEP_GPUS": "0,1,2,3,4,5,6,7"}
+    source = "say(int(os.environ['LOCAL_RANK']), os.getpid(), blas()); stay()"
+    ranks = Program(node, source, *launcher(8), env=task).said(8)
+    assert [threads for *_, threads in ranks] == [6] * 8
+    eventually(lambda: ledger(node), {pid: ([rank], 6) for rank, pid, _ in ranks})
+    assert len({member["home"] for member in node.members()}) == 8
+
+
 def test_idle_notebooks_that_see_every_device_take_nothing_from_a_job(node):
     for notebook in [Program(node, "say(blas()); stay()") for _ in range(3)]:
         notebook.said()

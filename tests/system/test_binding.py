@@ -1,6 +1,5 @@
 """Ranks found in a job's process tree, and bound to this machine's real CPUs."""
 
-import contextlib
 import json
 import os
 import re
@@ -16,6 +15,8 @@ from support.harness import ALLOT, MEMBER, cpu_list, is_running, on_device, wait
 
 EVERY_CPU = os.sched_getaffinity(0)
 RANKS = "for rank in 0 1; do LOCAL_RANK=$rank LOCAL_WORLD_SIZE=2 {} & done; wait"
+
+HIDING_PYTHON = "import numpy, os; os.system(os.environ['HIDDEN'])"
 
 # Answers each line with the id of a new thread or child.
 FAMILY = """
@@ -444,6 +445,25 @@ def test_a_script_that_runs_numactl_keeps_every_cpu(machine):
     assert allowed(machine.run(ALLOT, "run", "--", "sh", script).stdout) == EVERY_CPU
 
 
+@pytest.mark.parametrize("cpu", sorted(EVERY_CPU)[:2])
+@pytest.mark.parametrize("starter", [["sh", "-c", 'eval "$HIDDEN"'], [sys.executable, "-c", HIDING_PYTHON]])
+def test_numactl_can_pick_any_cpu_wherever_it_is_run(machine, starter, cpu):
+    machine.join()
+    show = "grep Cpus_allowed_list /proc/self/status"
+    script = f"set -e; {show}; for _ in $(seq 100); do numactl -C {cpu} {show}; done"
+    done = machine.run(ALLOT, "run", "--", *starter, env={"HIDDEN": script})
+    assert (done.returncode, done.stderr) == (0, "")
+    home, *chosen = map(allowed, done.stdout.splitlines())
+    assert home < EVERY_CPU and chosen == [{cpu}] * 100
+
+
+def test_a_program_whose_numactl_picks_no_cpus_goes_back_to_its_home(machine):
+    machine.join()
+    script = "numactl --localalloc sh -c 'echo $$; exec sleep infinity'; :"
+    job = machine.drive(ALLOT, "run", "--", "sh", "-c", 'read go; eval "$HIDDEN"', env={"HIDDEN": script})
+    wait_for_masks(home_of(machine, job.pid), job.ask("go"))
+
+
 def test_a_users_pin_outlives_the_helper(machine):
     cpu = max(EVERY_CPU)
     ranks = "for rank in 0 1; do LOCAL_RANK=$rank LOCAL_WORLD_SIZE=2 sleep infinity & done"
@@ -502,26 +522,8 @@ def test_status_flags_a_member_whose_helper_is_gone(machine, with_guard):
     assert "helper_gone" not in shown(machine, kept.pid)["flags"]
 
 
-@pytest.fixture
-def cpu_cgroup():
-    """A new cgroup v1 below this process's own. The guest suite covers v2."""
-    lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-    own = next((path for _, controllers, path in lines if "cpu" in controllers.split(",")), None)
-    if own is None or not os.access(f"/sys/fs/cgroup/cpu{own}", os.W_OK):
-        pytest.skip("needs a writable cgroup v1 cpu controller")
-    group = Path(f"/sys/fs/cgroup/cpu{own}/allot-test-{os.getpid()}")
-    group.mkdir()
-    yield group
-
-    def removed():
-        with contextlib.suppress(OSError):
-            group.rmdir()
-        return not group.exists()
-
-    wait_until(removed)
-
-
-def test_a_quota_is_followed_while_a_job_runs(cpu_cgroup, node):
+def test_a_quota_is_followed_while_a_job_runs(node, cgroup):
+    cpu_cgroup = cgroup("cpu")
     member = node.library_member(on_device(0))
     (cpu_cgroup / "cgroup.procs").write_text(str(member.pid))
     (cpu_cgroup / "cpu.cfs_quota_us").write_text("150000")

@@ -1,47 +1,10 @@
 """Affinity, quotas, cpusets and Slurm allocations, on a node of 96 CPUs and 8 devices."""
 
 import os
-from pathlib import Path
 
 import pytest
 from support import topology
 from support.harness import cpu_list, wait_until
-
-
-@pytest.fixture
-def cgroup(bed):
-    """Makes cgroups below the test's own. They are v1: v2 lets no cgroup with processes have controllers."""
-    lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-    own = {controller: path for _, controllers, path in lines for controller in controllers.split(",")}
-    made = []
-
-    def make(controller, parent=None, **settings):
-        if controller not in own:
-            pytest.skip(f"the {controller} controller is not mounted as cgroup v1")
-        parent = parent or Path(f"/sys/fs/cgroup/{controller}{own[controller]}")
-        directory = parent / f"{bed.directory.name}-{len(made)}"
-        try:
-            directory.mkdir()
-        except OSError as error:
-            pytest.skip(f"cannot make a cgroup: {error}")
-        made.append(directory)
-        for name, value in settings.items():
-            (directory / f"{controller}.{name}").write_text(str(value))
-        return directory
-
-    def removed(directory):
-        try:
-            directory.rmdir()
-        except OSError:
-            return False
-        return True
-
-    yield make
-    for process in bed.processes:
-        if process is not bed.daemon:
-            bed.kill(process)
-    for directory in reversed(made):
-        wait_until(lambda directory=directory: removed(directory))
 
 
 def join_in(bed, cgroup, device):

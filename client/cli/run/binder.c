@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "client/cli/run/job.h"
+#include "client/cli/run/numactl.h"
 #include "common/rules/affinity.h"
 
 /* A thread that starts during one pass may have inherited the old mask. */
@@ -33,6 +34,13 @@ static bool choose_mask(const struct move *move, const struct pin *pin, struct c
     return true;
 }
 
+/* The mask is read again in case numactl has set it and started its program meanwhile. */
+static bool is_being_placed(pid_t pid, const struct cpuset *had)
+{
+    struct cpuset now;
+    return numactl_is_running_in(pid) || (cpuset_get_affinity(pid, &now) == 0 && !cpuset_equal(&now, had));
+}
+
 /* Returns whether the thread's mask is allot's to set. */
 static bool move_thread(struct move *move, pid_t pid, const struct mark *mark, pid_t thread)
 {
@@ -44,7 +52,8 @@ static bool move_thread(struct move *move, pid_t pid, const struct mark *mark, p
     if (!choose_mask(move, pin, &mask))
         return false;
     if (cpuset_equal(&mask, &had) || (move->pool_places_itself && is_pool_worker(thread)) ||
-        cpuset_set_affinity(thread, &mask) < 0 || cpuset_get_affinity(thread, &mask) < 0)
+        (thread == pid && is_being_placed(pid, &had)) || cpuset_set_affinity(thread, &mask) < 0 ||
+        cpuset_get_affinity(thread, &mask) < 0)
         return true;
     move->moved |= !cpuset_equal(&mask, &had);
     if (pin && pin->kind == PIN_NODES)

@@ -348,7 +348,7 @@ static void become_helper(struct job *job, const struct request *request, const 
     job_keep_guard(job);
     claim_root(job);
     job->arrivals_seen = read_arrivals(job);
-    /* numactl refuses CPUs that are not in its own mask, so it gets a moment to read that. */
+    /* The command may name numactl by a path, and that has to start on its user's affinity (numactl.h). */
     bool waits = strstr(request->command, "numactl");
     if (!waits)
         job_bind(job, first, true);

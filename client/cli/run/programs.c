@@ -1,6 +1,5 @@
 #include "client/cli/run/programs.h"
 
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -17,8 +16,7 @@ bool program_is_wrapper(const char *path)
                           "env nohup timeout time nice ionice chrt stdbuf setsid taskset numactl");
 }
 
-/* Where the shell would find `name`. */
-static bool find_program(const char *name, char path[PATH_MAX])
+bool program_find(const char *name, char path[PATH_MAX])
 {
     const char *search = strchr(name, '/') ? "" : getenv("PATH");
     for (size_t length; search; search = search[length] ? search + length + 1 : NULL) {
@@ -36,7 +34,7 @@ static char *const *past_wrappers(char *const *argv)
 {
     char path[PATH_MAX];
     if (program_is_wrapper(*argv))
-        while (argv[1] && (program_is_wrapper(*argv) || !find_program(*argv, path)))
+        while (argv[1] && (program_is_wrapper(*argv) || !program_find(*argv, path)))
             argv++;
     return argv;
 }
@@ -46,7 +44,7 @@ struct launch command_read(char *const *argv)
     struct launch launch = launch_read(argv);
     char path[PATH_MAX], head[128], *rest = head + 2;
     /* Version managers such as pyenv stand a shell script in for each program. */
-    if (launch.launcher || !find_program(*past_wrappers(argv), path) || strstr(path, "/shims/") ||
+    if (launch.launcher || !program_find(*past_wrappers(argv), path) || strstr(path, "/shims/") ||
         file_read(head, sizeof head, "%s", path) < 3 || !text_starts_with(head, "#!"))
         return launch;
     head[strcspn(head, "\n")] = '\0';
@@ -56,22 +54,6 @@ struct launch command_read(char *const *argv)
         launch.python |= interpreter.python;
     }
     return launch;
-}
-
-bool command_has_numactl_script(char *const *argv)
-{
-    static char text[1 << 16];
-    for (; *argv; argv++) {
-        struct stat status;
-        if (strchr(*argv, ' ') && strstr(*argv, "numactl "))
-            return true;
-        /* Reading a pipe would take away the program's input. */
-        if (stat(*argv, &status) == 0 && S_ISREG(status.st_mode) && status.st_size > 0 &&
-            status.st_size < (off_t)sizeof text && file_read(text, sizeof text, "%s", *argv) > 0 &&
-            (text_starts_with(text, "#!") || text_ends_with(*argv, ".sh")) && strstr(text, "numactl "))
-            return true;
-    }
-    return false;
 }
 
 void command_read_wrappers(char *const *argv, struct request *request)

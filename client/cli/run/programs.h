@@ -1,15 +1,16 @@
 /* What the words of a command line say about the job, beyond its launcher. */
 #pragma once
 
+#include <limits.h>
+
 #include "common/rules/launchers.h"
 #include "proto/request.h"
 
 /* Whether a program only runs the command that follows it, as nohup does. */
 bool program_is_wrapper(const char *path);
 
-/* Whether the command names a script that runs numactl. That fails if asked for CPUs outside the mask that it
- * inherits, so such a script must be left to place its programs itself. */
-bool command_has_numactl_script(char *const *argv);
+/* Where the shell would find `name`. */
+bool program_find(const char *name, char path[PATH_MAX]);
 
 /* launch_read(), and also whether the program is a shell or Python script without saying so in its name. */
 struct launch command_read(char *const *argv);

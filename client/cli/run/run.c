@@ -9,6 +9,7 @@
 #include "client/cli/run/helper.h"
 #include "client/cli/run/hook.h"
 #include "client/cli/run/mpirun.h"
+#include "client/cli/run/numactl.h"
 #include "client/cli/run/own_daemon.h"
 #include "client/cli/run/programs.h"
 #include "client/cli/run/report.h"
@@ -180,6 +181,8 @@ static void start_job(struct request *request, pid_t root, int other_handle, con
     exports_apply(request, &admission, rank_cpus, set);
     if (request->unbound)
         set(NO_BIND_VARIABLE, "1");
+    else
+        numactl_put_stand_in_on_path(set);
     set(JOB_VARIABLE, job_id_format(request->job, id));
     hook_apply(options->hook, request, admission.threads, set);
     if (options->tune_loaders || getenv("ALLOT_TUNE_LOADERS"))
@@ -210,7 +213,7 @@ static void prepare(const struct options *options, char **command)
     struct request request = gather_request(0);
     set_command(&request, command);
     command_read_wrappers(command, &request);
-    request.unbound |= command_has_numactl_script(command);
+    request.unbound |= numactl_is_in_script(command);
     describe_launch(&request, options, &launch);
     if (options->report)
         report_fork(request.job);
