@@ -18,42 +18,50 @@ allot - share a node's CPUs among the processes that train on its accelerators
 
 # DESCRIPTION
 
-*allotd* keeps one ledger for a node. Each _member_ of it, one process for each
-device together with its children, has a guaranteed _budget_ of threads and a
-_home_ of cores. A device's _share_ is processors / devices / 2. Elastic members
-also get _loans_ of threads on idle cores. *allot* starts jobs in that ledger,
-and shows and steers it. Every subcommand takes *--help*.
+*allotd* keeps the _ledger_, its account of the jobs on a node. Each rank of a
+job, or each program that runs alone, is a _member_ of the ledger, and its
+children count as part of it. A member has a guaranteed _budget_ of threads and
+a _home_ of cores near its device. If it has a device to itself, its budget is
+that device's _share_: processors / devices / 2. Elastic members also get _loans_
+of threads on idle cores. Budget and loan together are the member's _grant_.
+
+*allot* starts jobs, shows who has the CPUs, and sets limits. Every subcommand
+takes *--help*.
 
 # STARTING JOBS
 
-*allot run* becomes _command_. It installs a start-up hook, through which each
-Python program of the job holds its own budget and follows it. For other programs
-it exports one rank's budget as *OMP_NUM_THREADS*. *allot env* prints the same variables as export lines for a shell to
-evaluate. Both start the user's own daemon if there is no system one.
+*allot run* replaces itself with _command_. Each Python program of the job loads a
+start-up hook, which asks for a budget and keeps the program's thread count in
+step with it. For other programs, *allot run* exports one rank's budget as
+*OMP_NUM_THREADS*. *allot env* prints the same variables as export lines for a
+shell to evaluate. Both start a daemon for the user if the node has none.
 
 *--ranks* _n_
-	The ranks that the job starts on this node. By default they come from the
+	The number of ranks that the job starts on this node. By default it comes from the
 	launcher's arguments or the rank variables.
 
 *--threads* _n_
-	Pin each rank's count.
+	Run exactly _n_ threads in each rank, whatever its budget.
 
 *--no-bind*
-	Leave CPU affinity alone, and do not make side work give way.
+	Leave CPU affinity alone, and do not hold back a rank's other children in
+	favour of its own threads and its data loaders.
 
 *--name* _name_
 	The job's name.
 
 *--elastic*
-	Python programs also borrow idle cores.
+	Let Python programs borrow idle cores too.
 
 *--tune-loaders*
 	Choose each PyTorch DataLoader's number of workers while the job runs. For
 	a given seed the batches do not depend on that number, but their random
-	augmentations differ from stock PyTorch's. Not with *--static*.
+	augmentations differ from stock PyTorch's. This cannot be combined with
+	*--static*.
 
 *--static*
-	Let no code into the program. It keeps the exported count, and is bound.
+	Load none of allot's code into the program. It keeps the exported count,
+	and is bound to its home.
 
 *--report*
 	For *run*: wait as the command's parent. At its end, print each rank's CPU
@@ -67,10 +75,11 @@ evaluate. Both start the user's own daemon if there is no system one.
 # INSPECTING
 
 *status*
-	Shows devices, jobs and members. It flags members that run more than twice
-	their grant (overuse), get less than three quarters of what they want of it
-	(starved), keep a count above their budget (above_budget), run on a busy
-	member's home (intruding), or have lost their helper (helper_gone). _user_ is a
+	Shows devices, jobs and members. It flags members that want more than twice
+	their grant (overuse), wait for CPUs that they should have (starved), keep a
+	count above their budget (above_budget), run on a busy member's home
+	(intruding), or whose job has lost the process that binds it (helper_gone).
+	_user_ is a
 	name or a uid, _job_ an id, a name or a pid, and _device_ an index or a PCI
 	address.
 
@@ -88,7 +97,7 @@ evaluate. Both start the user's own daemon if there is no system one.
 *plan*
 	Shows the shares and homes of one job of _n_ ranks on this node, or
 	on the node in an hwloc XML file. It needs no daemon. *--queues* adds how
-	many tasks each of the pool's queues runs at once.
+	many tasks each of an interpreter's queues runs at once; see *liballot*(3).
 
 *watch*
 	Prints a line of JSON for each member, then for each join, change and leave.
@@ -97,12 +106,12 @@ evaluate. Both start the user's own daemon if there is no system one.
 	Prints the ledger in Prometheus's text format. *--output* replaces _file_
 	atomically, for node_exporter's textfile collector.
 
-# STEERING
+# SETTING LIMITS
 
 *set*
-	Caps the sum of a job's or a user's threads, or lifts the cap. It is for
-	root and the user that the daemon runs as. A fixed or pinned member keeps
-	the count that it started with.
+	Caps the sum of a job's or a user's threads, or lifts the cap. Only root and
+	the user that the daemon runs as may do this. A member whose count cannot
+	change, such as a native program, keeps the count that it has.
 
 # ENVIRONMENT
 
@@ -117,8 +126,8 @@ evaluate. Both start the user's own daemon if there is no system one.
 	If 1, *allot run* only executes the command.
 
 *CINN_NUM_THREADS*, *OMP_NUM_THREADS*
-	The first of these that the user has set is the count, if it fits the
-	member's home.
+	The first of these that the user has set is the count, if the member's home
+	has that many CPUs.
 
 *NO_COLOR*
 	If not empty, turns colour off.

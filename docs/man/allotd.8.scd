@@ -11,13 +11,14 @@ allotd - share a node's CPUs among the processes that train on its accelerators
 
 # DESCRIPTION
 
-*allotd* keeps the node's ledger. It gives each member a guaranteed number of
-threads and a home of cores near its device, and lends idle cores to members
+*allotd* keeps the _ledger_, its account of the jobs on a node. Each rank of a job
+is a _member_. The daemon gives each member a guaranteed number of threads (its
+_budget_) and a _home_ of cores near its device, and lends idle cores to members
 that can use them. Programs reach it through *allot*(1) and *liballot*(3), which
 speak the Varlink interface _io.allot.Broker_ over a Unix socket.
 
 It runs in the foreground, needs no privilege and opens no network port. It only
-observes other processes: each client applies its own grant. A member belongs to
+observes other processes: each client sets its own thread count and affinity. A member belongs to
 the user that the kernel reports, and only that user or root can change it.
 
 Stopping, killing or upgrading the daemon does not disturb running jobs. They
@@ -81,11 +82,12 @@ _/run/allot/allot.sock_
 	able to write there.
 
 _/dev/shm/allot-UID/allot.sock_, _/run/user/UID/allot/allot.sock_
-	The socket of the user's own daemon. The second is the user unit's, and also
-	serves if someone else has taken the first.
+	The socket of the user's own daemon. The systemd user unit listens on the
+	second, which is also used if someone else has taken the first.
 
 _SOCKET.state/_
-	Each member's grant and report channel. If it is deleted, the daemon writes
+	The stored ledger, with the files through which each member reads its
+	budget and sends reports. If it is deleted, the daemon writes
 	it again, or else the jobs join the next daemon by themselves.
 
 _/etc/allot/allot.conf_

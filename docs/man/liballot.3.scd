@@ -29,8 +29,8 @@ signal. The headers in _allot/_ give each function's full contract.
 	Enter and leave the ledger. Joining blocks for at most 100 ms.
 
 *allot_update*(_member_, _request_), *allot_is_guest*(_member_)
-	State a device or a rank that the process has taken since, and learn whether
-	it is only part of another member.
+	State a device or a rank that the process has taken since it joined, and
+	learn whether it counts as part of an ancestor and has no budget of its own.
 
 *allot_threads*(_member_), *allot_budget*(_member_)
 	The grant now, and the part of it that is guaranteed.
@@ -39,8 +39,8 @@ signal. The headers in _allot/_ give each function's full contract.
 	Block until the grant differs from _seen_.
 
 *allot_applied*(_member_, _threads_), *allot_fix*(_member_, _threads_, _reason_)
-	For a program that resizes another runtime by hand: state how many
-	threads run now, or from now on.
+	For a program that resizes another runtime itself. The first states how many
+	threads it runs now, and the second that this number will no longer change.
 
 *allot_loading*(_member_, _waited_seconds_, _workers_, _tuned_)
 	State how long the training loop has waited for data, for *allot explain*.
@@ -92,7 +92,7 @@ signal. The headers in _allot/_ give each function's full contract.
 	The same with all tasks running at once, so they may meet at a barrier.
 
 *allot_in_loop*(), *allot_in_task*()
-	Whether the calling thread is inside one.
+	Whether the calling thread is inside a loop, or inside a task.
 
 ## Tasks
 
@@ -112,7 +112,7 @@ signal. The headers in _allot/_ give each function's full contract.
 	Plan the host, device, gc and prepare queues for a program of operators.
 
 *allot_interpreter_queue*(_interpreter_, _role_), *allot_interpreter_free*(_interpreter_, _shutdown_)
-	One of those queues, and the end of them all.
+	Get one of those queues, and drain or cancel them all.
 
 ## Adapters
 
