@@ -4,6 +4,7 @@ A job connects to BENCH_SOCKET once it is ready. For each line "STEPS SECONDS" i
 many as fit in that time, and answers with a line of JSON that holds "steps". It ends when the socket closes.
 """
 
+import argparse
 import contextlib
 import json
 import math
@@ -21,14 +22,19 @@ SETTLE_SECONDS = 0.15
 NO_LIMIT = 3600
 
 
+def start_daemon_on_own_cpus(bed, devices):
+    """The node is then only the CPUs that this process may use."""
+    spare = ",".join(map(str, sorted(set(range(os.cpu_count())) - os.sched_getaffinity(0))))
+    bed.start_daemon(config=f"devices = {devices}\n" + (f"reserved = {spare}\n" if spare else ""))
+
+
 class Setting(contextlib.AbstractContextManager):
     """Commands with `jobs` timed processes among them. Behind a launcher they have a daemon of their own."""
 
     def __init__(self, commands, jobs=1, launcher=(), env=None, limit=NO_LIMIT):
         self.bed, self.launcher, self.limit = Bed(), launcher, limit
         if launcher:
-            spare = ",".join(map(str, sorted(set(range(os.cpu_count())) - os.sched_getaffinity(0))))
-            self.bed.start_daemon(config="devices = 0\n" + (f"reserved = {spare}\n" if spare else ""))
+            start_daemon_on_own_cpus(self.bed, devices=0)
         self.listener = socket.create_server(str(self.bed.directory / "jobs"), family=socket.AF_UNIX)
         self.listener.settimeout(300)
         for command in commands:
@@ -105,3 +111,15 @@ def take_turns(settings, steps, rounds):
 def ratio(rows, above, below):
     """The median, over the rounds, of one setting's time divided by another's."""
     return statistics.median(row[above] / row[below] for row in rows)
+
+
+def run_cases(cases, description):
+    """The command line of a benchmark for two CPUs. Each case is a function of the number of rounds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--case", action="append", choices=cases, help="default: all")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if len(os.sched_getaffinity(0)) != 2:
+        parser.error("this needs exactly two CPUs, on two cores: run it under `taskset -c A,B`")
+    for name in options.case or cases:
+        cases[name](options.rounds)

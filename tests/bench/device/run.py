@@ -4,7 +4,6 @@ Run it with a Python that has PyTorch and Pillow. A case is a function that hand
 row builds a new loader, in a job that was started once, so imports are left out.
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -20,9 +19,9 @@ from model import STEP_SECONDS, Work
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from support.harness import Bed  # noqa: E402
+from support.rounds import RUN, run_cases, start_daemon_on_own_cpus  # noqa: E402
 
 PLAIN = ()
-RUN = ("allot", "run", "--")
 TUNED = ("allot", "run", "--tune-loaders", "--")
 # allot lowers side work's priority only where it could raise it again. Root can measure both ways.
 MAY_RAISE_PRIORITIES = os.geteuid() == 0
@@ -43,8 +42,7 @@ class Job(contextlib.AbstractContextManager):
     def __init__(self, launcher):
         self.bed = Bed()
         if launcher:
-            spare = ",".join(map(str, sorted(set(range(os.cpu_count())) - os.sched_getaffinity(0))))
-            self.bed.start_daemon(config="devices = 1\n" + (f"reserved = {spare}\n" if spare else ""))
+            start_daemon_on_own_cpus(self.bed, devices=1)
         command = (*launcher, sys.executable, Path(__file__).with_name("job.py"))
         self.process = self.bed.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
@@ -165,16 +163,5 @@ CASES = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", action="append", choices=CASES, help="default: all")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    if len(os.sched_getaffinity(0)) != 2:
-        parser.error("this needs exactly two CPUs, on two cores: run it under `taskset -c A,B`")
-    for name in options.case or CASES:
-        CASES[name](options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(CASES, __doc__)

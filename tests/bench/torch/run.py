@@ -4,9 +4,7 @@ Jobs start once and are then timed in interleaved rounds, so their imports are l
 finished stays in the ledger, idle. Only the job that arrives in the `arrival` cases is started each time.
 """
 
-import argparse
 import math
-import os
 import random
 import statistics
 import sys
@@ -16,7 +14,7 @@ from pathlib import Path
 
 from support.harness import Bed
 from support.python import ELASTIC, TORCHRUN
-from support.rounds import RUN, Setting, ratio, started, take_turns
+from support.rounds import RUN, Setting, ratio, run_cases, started, take_turns
 
 JOB = Path(__file__).with_name("job.py")
 STATIC = ("allot", "run", "--static", "--")
@@ -210,16 +208,5 @@ CASES = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", action="append", choices=CASES, help="default: all")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    if len(os.sched_getaffinity(0)) != 2:
-        parser.error("this needs exactly two CPUs, on two cores: run it under `taskset -c A,B`")
-    for name in options.case or CASES:
-        CASES[name](options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(CASES, __doc__)
