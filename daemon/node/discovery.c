@@ -63,18 +63,19 @@ static unsigned discover_live(struct node *node, struct cpuset *local, const str
     for (int i = 0; i < found && i < MAX_DEVICES; i++) {
         struct device *device = &node->devices[i];
         const struct vendor_facts *vendor = &vendors[device->vendor];
+        const struct pci_function pci = device->pci;
         char path[128];
-        sprintf(path, PCI_DIRECTORY "/%s/local_cpulist", device->pci.address);
+        sprintf(path, PCI_DIRECTORY "/%s/local_cpulist", pci.address);
         cpuset_read_file(&local[i], path);
         if (!cpuset_count(&local[i])) {
             char numa[16];
-            file_read(numa, sizeof numa, PCI_DIRECTORY "/%s/numa_node", device->pci.address);
+            file_read(numa, sizeof numa, PCI_DIRECTORY "/%s/numa_node", pci.address);
             node->device_numa[i] = (int)text_number(numa, MAX_CPUS);
         }
 
         /* DRM and accel drivers list their nodes under the device. */
         glob_t nodes;
-        sprintf(path, PCI_DIRECTORY "/%s/{drm,accel}/%s[0-9]*", device->pci.address,
+        sprintf(path, PCI_DIRECTORY "/%s/{drm,accel}/%s[0-9]*", pci.address,
                 *vendor->node_prefix ? vendor->node_prefix : "accel");
         if (glob(path, GLOB_BRACE, NULL, &nodes) == 0)
             text_copy_inert(device->node, sizeof device->node, strrchr(nodes.gl_pathv[0], '/') + 1);
