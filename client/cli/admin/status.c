@@ -105,7 +105,7 @@ static void print_member(const struct member *member, const struct member *befor
     char rank[NUMBER_SIZE], device[NUMBER_SIZE], mode[64];
     int column =
         printf("%7d %4s %3s %s %6d %4d %7d %5.1f %5.1f ", member->pid, text_optional(rank, member->rank),
-               text_optional(device, member->device), text_cell(mode, sizeof mode, member->mode, 8),
+               text_optional(device, member->device), text_cell(mode, sizeof mode, member->mode, 9),
                member->budget, member->loan, member->threads, member->use, member->wait);
     output_wrap(stdout, column, "%s", *member->cpus ? member->cpus : "-");
     /* A line of zeros for each idle member would only lengthen the table. */
@@ -128,7 +128,7 @@ static void print_table(struct ledger *ledger, bool filtered)
         puts(filtered ? "No member matches." : "No members. Start a job with 'allot run -- COMMAND'.");
         return;
     }
-    output_heading("    PID RANK DEV MODE     BUDGET LOAN THREADS   USE  WAIT CPUS");
+    output_heading("    PID RANK DEV MODE      BUDGET LOAN THREADS   USE  WAIT CPUS");
     for (size_t i = 0; i < ledger->member_count; i++)
         print_member(&ledger->members[i], i ? &ledger->members[i - 1] : NULL);
 }

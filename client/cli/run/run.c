@@ -278,7 +278,7 @@ int command_env(int argc, char **argv)
         request.job = 0;
         options.name = options.name ? options.name : getenv("SLURM_JOB_NAME");
         options.hook = options.hook == HOOK_FOLLOWS ? slurm_hook_mode() : options.hook;
-        options.tune_loaders |= getenv("ALLOT_TUNE_LOADERS") != NULL;
+        options.tune_loaders |= text_number(getenv("ALLOT_TUNE_LOADERS"), INT_MAX) > 0;
     }
     describe_launch(&request, &options, &(struct launch){.script = in_prolog});
     start_job(&request, pid, handle, &options, 0, in_prolog ? slurm_print_export : print_for_shell);

@@ -38,7 +38,7 @@ static const struct {
     [JOB] = {"JOB", 10},
     [RANK] = {"RANK", 4, 120, true},
     [DEVICE] = {"DEV", 3, 64, true},
-    [MODE] = {"MODE", 8, 152},
+    [MODE] = {"MODE", 9, 153},
     [BUDGET] = {"BUDGET", 6, 140, true},
     [LOAN] = {"LOAN", 4, 58, true},
     [THREADS] = {"GRANT", 5, 0, true},
