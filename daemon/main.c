@@ -86,9 +86,10 @@ static int print_plan(struct ledger *ledger, unsigned ranks)
     struct process *launcher = process_new(ledger, 0, 0, &(struct process_stat){0}, &request);
     trial_begin(ledger, launcher);
     struct viewer viewer = viewer_of(0);
-    struct member_view *views = view_members(ledger, &viewer);
+    size_t count;
+    struct member_view *views = view_members(ledger, &viewer, &count);
     json_t *plan = view_status(ledger, "", true, &viewer), *members = json_array();
-    for (unsigned i = 0; i < ledger->roster.count; i++)
+    for (size_t i = 0; i < count; i++)
         json_array_append_new(members, view_encode_member(&views[i]));
     json_object_set_new(plan, "members", members);
     json_dumpf(plan, stdout, JSON_COMPACT);

@@ -17,11 +17,13 @@ static void method_status(struct broker *broker, struct call *call)
     struct viewer viewer = viewer_of(call->peer.uid);
     if (call_is_abandoned(call))
         return;
+    viewer.only_job = json_string_value(call_parameter(call, "job"));
     monitor_catch_up(&broker->monitor);
+    size_t count;
+    struct member_view *members = view_members(ledger, &viewer, &count);
     call_reply_with_list(
         call, view_status(ledger, broker->socket_path, json_is_true(call_parameter(call, "cores")), &viewer),
-        (struct long_list){"members", view_members(ledger, &viewer), ledger->roster.count,
-                           sizeof(struct member_view), view_encode_member});
+        (struct long_list){"members", members, count, sizeof(struct member_view), view_encode_member});
 }
 
 static json_t *member_json(const struct ledger *ledger, const struct process *process, int member,

@@ -1,5 +1,6 @@
 #include "daemon/api/views.h"
 
+#include <limits.h>
 #include <math.h>
 #include <unistd.h>
 
@@ -22,6 +23,21 @@ static bool is_hidden(const struct viewer *viewer, uid_t owner)
 static const char *name_of(const struct job *job, const struct viewer *viewer)
 {
     return is_hidden(viewer, job->uid) ? "hidden" : job->name;
+}
+
+/* By its id, its name or the pid of one of its processes, as far as the viewer may know those. */
+static bool is_asked_for(const struct job *job, const struct viewer *viewer)
+{
+    char id[JOB_ID_SIZE];
+    const char *wanted = viewer->only_job;
+    if (!wanted || !strcmp(job_id_format(job->id, id), wanted) || !strcmp(name_of(job, viewer), wanted))
+        return true;
+    long pid = is_hidden(viewer, job->uid) ? -1 : text_number(wanted, INT_MAX);
+    const struct process *process;
+    TAILQ_FOREACH(process, &job->processes, in_job)
+        if (process->pid == pid)
+            return true;
+    return false;
 }
 
 static double rounded(double value)
@@ -101,11 +117,12 @@ static json_t *view_jobs(const struct ledger *ledger, const struct viewer *viewe
     json_t *jobs = json_array();
     const struct job *job;
     TAILQ_FOREACH(job, &ledger->jobs, in_ledger)
-        json_array_append_new(jobs,
-                              json_pack("{s:s, s:s, s:I, s:i, s:i}", "id", job_id_format(job->id, id), "name",
-                                        name_of(job, viewer), "uid", (json_int_t)job->uid, "pid",
-                                        is_hidden(viewer, job->uid) ? 0 : TAILQ_FIRST(&job->processes)->pid,
-                                        "ranks", job->members));
+        if (is_asked_for(job, viewer))
+            json_array_append_new(
+                jobs, json_pack("{s:s, s:s, s:I, s:i, s:i}", "id", job_id_format(job->id, id), "name",
+                                name_of(job, viewer), "uid", (json_int_t)job->uid, "pid",
+                                is_hidden(viewer, job->uid) ? 0 : TAILQ_FIRST(&job->processes)->pid, "ranks",
+                                job->members));
     return jobs;
 }
 
@@ -231,12 +248,16 @@ void view_member(struct member_view *view, const struct ledger *ledger, const st
         view_activity(view, ledger, process);
 }
 
-struct member_view *view_members(const struct ledger *ledger, const struct viewer *viewer)
+struct member_view *view_members(const struct ledger *ledger, const struct viewer *viewer, size_t *count)
 {
     const struct roster *roster = &ledger->roster;
     struct member_view *views = must(malloc((roster->count + 1) * sizeof *views));
-    for (unsigned i = 0; i < roster->count; i++)
-        view_member(&views[i], ledger, roster->members[i].process, (int)i, viewer);
+    const struct job *job;
+    *count = 0;
+    TAILQ_FOREACH(job, &ledger->jobs, in_ledger)
+        if (is_asked_for(job, viewer))
+            for (unsigned i = job->first_member; i < job->first_member + job->members; i++)
+                view_member(&views[(*count)++], ledger, roster->members[i].process, (int)i, viewer);
     return views;
 }
 

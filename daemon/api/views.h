@@ -9,6 +9,7 @@
 struct viewer {
     uid_t uid;
     bool sees_all, proc_hides;
+    const char *only_job; /* what Status is to list, or NULL for all jobs */
 };
 
 struct viewer viewer_of(uid_t uid);
@@ -46,5 +47,5 @@ const char *view_note(const struct ledger *ledger, unsigned member, const struct
 json_t *view_status(const struct ledger *ledger, const char *socket_path, bool with_cores,
                     const struct viewer *viewer);
 
-/* One view for each member of the roster. The caller frees them. */
-struct member_view *view_members(const struct ledger *ledger, const struct viewer *viewer);
+/* One view for each member of the jobs that the viewer has asked for. The caller frees them. */
+struct member_view *view_members(const struct ledger *ledger, const struct viewer *viewer, size_t *count);

@@ -92,9 +92,10 @@ static void check_status(struct broker *broker)
     struct viewer viewer = viewer_of(0);
     publish_all(&broker->monitor.publisher);
     json_t *status = view_status(&broker->ledger, "", true, &viewer);
-    struct member_view *views = view_members(&broker->ledger, &viewer);
+    size_t count;
+    struct member_view *views = view_members(&broker->ledger, &viewer, &count);
     assert(status);
-    for (unsigned i = 0; i < broker->ledger.roster.count; i++) {
+    for (size_t i = 0; i < count; i++) {
         json_t *member = view_encode_member(&views[i]);
         assert(member && views[i].budget >= 1 && views[i].budget <= MAX_THREADS);
         json_decref(member);

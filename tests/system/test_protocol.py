@@ -143,3 +143,12 @@ def test_a_call_sees_the_reports_and_ends_that_came_before_it(node):
         node.resume_daemon()
         members = connection.reply()["members"]
     assert [(member["pid"], member["mode"]) for member in members] == [(fixed.pid, "fixed")]
+
+
+def test_status_lists_one_job_on_request(node):
+    node.join(on_device(0), name="other")
+    pid = node.join(on_device(1), name="train").pid
+    for wanted in ("train", str(pid), node.member(pid)["job_id"]):
+        status = node.call("Status", job=wanted)
+        assert [entry["pid"] for entry in status["jobs"] + status["members"]] == [pid, pid]
+    assert node.call("Status", job="none")["members"] == []

@@ -106,7 +106,7 @@ struct ranks {
 static pid_t load_ranks(struct ranks *ranks, const char *job)
 {
     struct ledger *ledger = &ranks->ledger;
-    ledger_load(ledger, cli_call("Status", NULL));
+    ledger_load(ledger, cli_call("Status", json_pack("{ss*}", "job", job)));
     ledger_filter(ledger, &(struct filter){.job = job});
     const struct member *members = ledger->members;
     if (members[0].job != members[ledger->member_count - 1].job)
