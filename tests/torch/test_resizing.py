@@ -177,17 +177,38 @@ def test_only_a_library_that_may_size_buffers_by_the_count_holds_pytorch(node, t
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
-def test_a_squeezed_libgomp_is_throttled_for_as_long_as_that_lasts(node):
-    python = Python(node, "allot", "run", "--threads", 2, "--")
-    python(f"{LOAD}\nimport ctypes, os; cpus = os.sched_getaffinity(0)")
+def on_libgomp(node, *launcher):
+    """Returns a Python with PyTorch, and a function that counts its parked threads."""
+    python = Python(node, *launcher)
+    python(f"{LOAD}\nimport ctypes, os, threading; cpus = os.sched_getaffinity(0)")
     if python("hasattr(ctypes.CDLL(torch._C.__file__), '__kmpc_fork_call')"):
         pytest.skip("this PyTorch runs on libomp, which yields as it spins")
+    names = f"cat /proc/{python.process.pid}/task/*/comm"
+    return python, lambda: node.run("sh", "-c", names).stdout.count("allot-parked")
 
-    def parked():
-        return node.run("sh", "-c", f"cat /proc/{python.process.pid}/task/*/comm").stdout.count(
-            "allot-parked"
-        )
 
+def test_libgomp_is_throttled_for_a_thread_that_cannot_follow_a_lower_budget(node):
+    node.call("SetCap", uid=os.getuid(), threads=2)
+    python, parked = on_libgomp(node, *RUN)
+    python("""
+computes, ends = threading.Event(), threading.Event()
+def compute():
+    while not ends.is_set():
+        torch.ones(512, 512).sin().sum()
+        computes.set()
+threading.Thread(target=compute, daemon=True).start()
+computes.wait()
+""")
+    python.cap(1)
+    eventually(lambda: python("counts()"), {1})
+    node.run("taskset", "--all-tasks", "-pc", min(os.sched_getaffinity(0)), python.process.pid, check=True)
+    eventually(parked, os.cpu_count())
+    python("ends.set()")
+    eventually(parked, 0)
+
+
+def test_a_squeezed_libgomp_is_throttled_for_as_long_as_that_lasts(node):
+    python, parked = on_libgomp(node, "allot", "run", "--threads", 2, "--")
     python("os.sched_setaffinity(0, [min(cpus)])")
     eventually(parked, os.cpu_count())
     assert python("(torch.ones(256, 256) @ torch.ones(256, 256)).sum().item(), counts()") == (256**3, {2})

@@ -215,8 +215,9 @@ static void look(struct scan *scan, bool overdue, bool idle)
         if (overdue || !follows_unasked())
             report(&aim, false);
         const struct runtime *torch = runtimes_torch();
-        if (torch && (counts_are_held() || record_is_fixed() || record_is_pinned() || !follows_unasked()))
-            libgomp_throttle_if_squeezed(&torch->openmp, torch->count);
+        bool stays = counts_are_held() || record_is_fixed() || record_is_pinned() || !follows_unasked();
+        if (torch)
+            libgomp_throttle_if_squeezed(&torch->openmp, stays ? torch->count : 0, torch->largest);
     }
     hold_changes_at_last_look = counts_hold_changes();
 }

@@ -13,6 +13,7 @@
 #include "common/rules/spin.h"
 #include "common/sys/clock.h"
 #include "common/sys/cpuset.h"
+#include "common/sys/process.h"
 #include "common/sys/text.h"
 
 #define USUAL_SPIN "300000"
@@ -99,7 +100,7 @@ static bool can_start_threads(unsigned count)
 /* The team ends with this thread. */
 static void *keep_team(void *unused)
 {
-    pthread_setname_np(pthread_self(), "allot-parked");
+    pthread_setname_np(pthread_self(), "allot-parked"); /* before the team inherits its name */
     if (can_start_threads(2 * team_size))
         run_team(do_nothing, NULL, team_size, 0);
     while (clock_now() < throttled_until)
@@ -108,13 +109,30 @@ static void *keep_team(void *unused)
     return unused;
 }
 
-void libgomp_throttle_if_squeezed(const struct openmp *openmp, unsigned threads)
+static unsigned count_other_runnable_threads(void)
+{
+    struct pid_list threads = {0};
+    struct process_stat stat;
+    unsigned count = 0;
+    process_list_threads(getpid(), &threads);
+    for (unsigned i = 0; i < threads.count; i++)
+        count +=
+            threads.pids[i] != gettid() && thread_read_stat(threads.pids[i], &stat) == 0 && stat.state == 'R';
+    free(threads.pids);
+    return count;
+}
+
+void libgomp_throttle_if_squeezed(const struct openmp *openmp, unsigned threads, unsigned largest)
 {
     struct cpuset mask;
-    unsigned cpus = sysconf(_SC_NPROCESSORS_ONLN);
+    if (!openmp->is_libgomp || cpuset_get_affinity(getpid(), &mask) < 0)
+        return;
+    unsigned own = cpuset_count(&mask);
+    if (threads <= own && largest > own && count_other_runnable_threads() > own)
+        threads = own + 1;
     /* With more threads than the node has CPUs, it is throttled already. */
-    if (threads < 2 || threads > cpus || cpuset_get_affinity(getpid(), &mask) < 0 ||
-        cpuset_count(&mask) >= threads || !openmp->is_libgomp)
+    unsigned cpus = threads > own ? sysconf(_SC_NPROCESSORS_ONLN) : 0;
+    if (threads > cpus || !cpus)
         return;
     throttled_until = clock_now() + THROTTLE_LINGERS;
     if (has_team || !(run_team = openmp->run_team))

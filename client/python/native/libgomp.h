@@ -19,9 +19,9 @@ void libgomp_load_unbound(const char *directory);
 /* Whether it would also place threads on the CPUs that it counts, and so must be loaded as usual. */
 bool libgomp_places_threads(void);
 
-/* Keeps libgomp from spinning while the process has fewer CPUs than its fixed count of `threads`, which would
- * make it 80 times slower. `openmp` is a handle to it. Call this regularly; a count of 0 is never too large.
- */
-void libgomp_throttle_if_squeezed(const struct openmp *openmp, unsigned threads);
+/* Keeps libgomp from spinning while the process has fewer CPUs than threads, which would make it 80 times
+ * slower. `threads` is its fixed count, or 0 if that follows the grant. Threads other than the main one
+ * cannot follow, and may still have the `largest` count that it has had. Call this regularly. */
+void libgomp_throttle_if_squeezed(const struct openmp *openmp, unsigned threads, unsigned largest);
 
 void libgomp_in_forked_child(void);
