@@ -89,6 +89,7 @@ struct member member_decode(json_t *json)
         .budget = field_number(json, "budget"),
         .loan = field_number(json, "loan"),
         .threads = field_number(json, "threads"),
+        .applied = field_number(json, "applied"),
         .use = field_number(json, "cpu_use"),
         .wait = field_number(json, "cpu_wait"),
         .work = work_decode(json_object_get(json, "work")),
@@ -128,6 +129,12 @@ char *slowest_text(char text[SLOWEST_SIZE], const struct member *rank, bool stan
     return text;
 }
 
+/* A member that follows its grant may still have a runtime that cannot be resized. */
+static int threads_kept(const struct member *member)
+{
+    return member->applied > member->threads ? member->applied : member->threads;
+}
+
 bool member_has(const struct member *member, enum concern concern)
 {
     double demand = member->use + member->wait;
@@ -143,7 +150,7 @@ bool member_has(const struct member *member, enum concern concern)
     case CONCERN_HELPER_GONE:
         return member->helper_gone;
     default:
-        return !member->reserved && member->threads > member->budget + member->loan;
+        return !member->reserved && threads_kept(member) > member->budget + member->loan;
     }
 }
 
@@ -166,7 +173,7 @@ char *concern_text(char text[CONCERN_SIZE], const struct member *member, enum co
     else if (concern == CONCERN_HELPER_GONE)
         snprintf(text, CONCERN_SIZE, "its job's helper has died, so nothing binds it");
     else
-        snprintf(text, CONCERN_SIZE, "it keeps %d threads on a budget of %d", member->threads,
+        snprintf(text, CONCERN_SIZE, "it keeps %d threads on a budget of %d", threads_kept(member),
                  member->budget);
     return text;
 }

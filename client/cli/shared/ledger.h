@@ -27,6 +27,7 @@ struct member {
     const char *address;   /* of its device, or "" */
     int pid, rank, device; /* a rank or device that is not known is -1 */
     int budget, loan, threads;
+    int applied; /* the count that its runtimes have, or 0 if it has not said */
     double use, wait;
     struct work work; /* as means over the last few seconds */
     bool reserved, helper_gone;
