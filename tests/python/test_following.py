@@ -86,6 +86,21 @@ with warnings.catch_warnings(record=True) as caught:
     assert python("len(caught), unchanged") == (own_threads, True)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="os.fork() warns from Python 3.12 on")
+def test_a_child_that_forks_at_once_gets_no_warning(python):
+    python("""
+import warnings
+def fork(child):
+    return os.waitpid(os.fork() or os._exit(child()), 0)[1]
+def count_warnings():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fork(int)
+    return len(caught)
+""")
+    assert python("sum(fork(count_warnings) for _ in range(100))") == 0
+
+
 def test_a_blocked_main_thread_does_not_keep_openblas_large(python):
     if python("count.__self__.internal_api") != "openblas":
         pytest.skip("this NumPy has a count for each thread")
@@ -247,6 +262,7 @@ def test_a_runtime_that_cannot_be_resized_is_named_and_freezes_no_other(python, 
     python.cap(2)
     eventually(lambda: python("count()"), 2)
     python.entry(mode="following", applied=6)
+    assert "it keeps 6 threads on a budget of 2" in python.bed.run("allot", "status").stdout
 
 
 def test_an_unrelated_library_changes_nothing(python, tmp_path):

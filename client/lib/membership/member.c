@@ -165,7 +165,6 @@ static void *keep_membership(void *argument)
 {
     allot_member *member = argument;
     unsigned failures = 0;
-    pthread_setname_np(pthread_self(), "allot-keeper");
     pthread_mutex_lock(&lock);
     while (!member->leaving) {
         failures = must_join_again(member) ? failures : 0;
@@ -199,7 +198,7 @@ static void start_keeper(allot_member *member)
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&member->left, &monotonic);
-    member->has_keeper = thread_start(&member->keeper, NULL, keep_membership, member);
+    member->has_keeper = thread_start(&member->keeper, "allot-keeper", keep_membership, member);
 }
 
 static void before_fork(void)

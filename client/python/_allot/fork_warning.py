@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 
-_OWN_THREADS = (b"allot-keeper\n", b"allot-parked\n", b"allot-watcher\n")
+_OWN_THREADS = (b"allot-keeper\n", b"allot-parked\n", b"allot-trial\n", b"allot-watcher\n")
 
 _programs_filters: list[object] | None = None
 

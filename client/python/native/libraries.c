@@ -112,6 +112,8 @@ static struct scan *scan_new(bool (*inspect)(struct library *library))
 
 static void *try_loader_lock(void *unused)
 {
+    /* The kernel may still list it at the next fork, after it has been joined. */
+    pthread_setname_np(pthread_self(), "allot-trial");
     dl_iterate_phdr(read_loads, &(unsigned long long){0});
     loader_lock = LOCK_WORKS;
     return unused;
