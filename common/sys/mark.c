@@ -71,7 +71,11 @@ static bool decode(uint64_t limit, struct mark *mark)
 bool mark_read(pid_t pid, struct mark *mark)
 {
     struct rlimit limit;
-    return decode(prlimit(pid, RLIMIT_LOCKS, NULL, &limit) == 0 ? limit.rlim_cur : 0, mark);
+    if (prlimit(pid, RLIMIT_LOCKS, NULL, &limit) == 0)
+        return decode(limit.rlim_cur, mark);
+    /* In a container, root may be refused the limits of a child that has become another user, and yet be able
+     * to move it. */
+    return errno == EPERM && geteuid() == 0 ? mark_inspect(pid, mark) : decode(0, mark);
 }
 
 bool mark_inspect(pid_t pid, struct mark *mark)
@@ -91,4 +95,18 @@ bool mark_write(pid_t pid, const struct mark *mark)
                      (uint64_t)mark->lowered << LOWERED_SHIFT | (uint64_t)mark->confined << CONFINED_SHIFT |
                      mark->mask;
     return prlimit(pid, RLIMIT_LOCKS, &limit, NULL) == 0;
+}
+
+void mark_set_moving(bool moving)
+{
+    mark_write(0, &(struct mark){MARK_EXEMPT, moving});
+}
+
+void mark_await_move(void)
+{
+    struct mark own, helpers;
+    pid_t helper = mark_read(0, &own) ? mark_find_helper(own.helper) : 0;
+    uint64_t deadline = clock_now() + SECOND; /* the helper may have been stopped */
+    while (helper && mark_inspect(helper, &helpers) && helpers.mask && clock_now() < deadline)
+        usleep(200);
 }

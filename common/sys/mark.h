@@ -35,7 +35,8 @@ bool mark_helper_has_ended(uint32_t helper);
 /* Never 0. */
 uint32_t mark_hash(const struct cpuset *mask);
 
-/* For the caller's own user's processes, where 0 is the caller. False if it has no mark, which reads as {0}.
+/* For the processes that the caller may move, where 0 is the caller. False if it has no mark, which reads as
+ * {0}.
  */
 bool mark_read(pid_t pid, struct mark *mark);
 
@@ -44,3 +45,8 @@ bool mark_inspect(pid_t pid, struct mark *mark);
 
 /* False if that is refused, or if somebody has set a limit of their own there. */
 bool mark_write(pid_t pid, const struct mark *mark);
+
+/* While a helper moves processes, a mask and its mark may disagree, and it may be about to set a mask that it
+ * has just looked at. It shows that in its own mark, so that one of those processes can wait for the end. */
+void mark_set_moving(bool moving);
+void mark_await_move(void);

@@ -112,11 +112,22 @@ void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children)
     free(text);
 }
 
-void threads_change_policy(const struct pid_list *threads, int from, int to)
+bool process_change_policy(pid_t pid, int from, int to)
 {
-    for (unsigned i = 0; i < threads->count; i++)
-        if (sched_getscheduler(threads->pids[i]) == from)
-            sched_setscheduler(threads->pids[i], to, &(struct sched_param){0});
+    enum { MAX_PASSES = 8 };
+    struct pid_list threads = {0};
+    int passes = 0;
+    /* A thread that starts during one pass may have inherited the old policy. */
+    for (bool changed = true; changed && passes < MAX_PASSES; passes += changed) {
+        changed = false;
+        threads.count = 0;
+        process_list_threads(pid, &threads);
+        for (unsigned i = 0; i < threads.count; i++)
+            changed |= sched_getscheduler(threads.pids[i]) == from &&
+                       sched_setscheduler(threads.pids[i], to, &(struct sched_param){0}) == 0;
+    }
+    free(threads.pids);
+    return passes > 0;
 }
 
 /* Each thread has its own list of children. This bounds what one process can cost a walk. */

@@ -39,8 +39,9 @@ void process_list_all(struct pid_list *processes);
 void process_list_threads(pid_t pid, struct pid_list *threads);
 void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children);
 
-/* Gives the threads that have one scheduling policy another. Their nice values stay as they are. */
-void threads_change_policy(const struct pid_list *threads, int from, int to);
+/* Gives the threads that have one scheduling policy another, and returns whether there were any. Their nice
+ * values stay as they are. */
+bool process_change_policy(pid_t pid, int from, int to);
 
 /* A walk over a process and its descendants, parents first:
  *

@@ -87,6 +87,15 @@ def test_a_priority_that_the_program_has_set_stands(bed, wrapper):
     assert (standing(niced), standing(idled)) == ((2, os.SCHED_OTHER, 3), (2, os.SCHED_IDLE, 0))
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_side_work_that_becomes_another_user_gets_its_priority_back(bed):
+    changes_user = "while os.sched_getscheduler(0) != os.SCHED_IDLE: pass\nos.setuid(65534)"
+    job, children = start(bed, ["setpriv", "--bounding-set=-sys_resource"], changes_user, "", "")
+    wait_until(lambda: os.stat(f"/proc/{children[0]}").st_uid == 65534)
+    job.send_signal(signal.SIGUSR1)
+    wait_until(lambda: none_yields(children))
+
+
 @pytest.mark.parametrize("reason", ["strangers", "--no-bind"])
 def test_side_work_is_left_alone(bed, reason):
     for cpu in CPUS if reason == "strangers" else ():

@@ -457,6 +457,29 @@ def test_numactl_can_pick_any_cpu_wherever_it_is_run(machine, starter, cpu):
     assert home < EVERY_CPU and chosen == [{cpu}] * 100
 
 
+def test_numactl_works_while_its_job_is_moved(machine):
+    calls = " ".join(f"numactl -C {cpu} true;" for cpu in sorted(EVERY_CPU)[:2])
+    script = f"set -e; for _ in $(seq 500); do {calls} done"
+    job = machine.start(ALLOT, "run", "--", "sh", "-c", 'eval "$HIDDEN"', env={"HIDDEN": script})
+    while job.poll() is None:
+        neighbour = machine.join()
+        wait_until(lambda: job.poll() is not None or os.sched_getaffinity(job.pid) != EVERY_CPU)
+        machine.kill(neighbour)
+        wait_until(lambda: job.poll() is not None or os.sched_getaffinity(job.pid) == EVERY_CPU)
+    assert job.returncode == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_child_that_becomes_another_user_moves_with_its_member(machine):
+    neighbour = machine.join()
+    script = "read go; setpriv --reuid 65534 sh -c 'echo $$; exec sleep infinity'; :"
+    job = machine.drive("setpriv", "--bounding-set=-sys_resource", ALLOT, "run", "--", "sh", "-c", script)
+    child = job.ask("go")
+    assert os.sched_getaffinity(child) < EVERY_CPU
+    machine.kill(neighbour)
+    wait_for_masks(EVERY_CPU, child)
+
+
 def test_a_program_whose_numactl_picks_no_cpus_goes_back_to_its_home(machine):
     machine.join()
     script = "numactl --localalloc sh -c 'echo $$; exec sleep infinity'; :"

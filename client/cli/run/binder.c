@@ -41,40 +41,45 @@ static bool is_being_placed(pid_t pid, const struct cpuset *had)
     return numactl_is_running_in(pid) || (cpuset_get_affinity(pid, &now) == 0 && !cpuset_equal(&now, had));
 }
 
-/* Returns whether the thread's mask is allot's to set. */
-static bool move_thread(struct move *move, pid_t pid, const struct mark *mark, pid_t thread)
+/* Returns what the process's mark is to say of the thread's mask, or 0 if that is not allot's to set. */
+static uint32_t move_thread(struct move *move, pid_t pid, const struct mark *mark, pid_t thread)
 {
     struct cpuset had, mask;
     if (cpuset_get_affinity(thread, &had) < 0)
-        return false;
+        return 0;
     struct pin *pin = pins_judge(&move->job->pins, &move->evidence, pid, mark, thread, &had);
     mask = had;
     if (!choose_mask(move, pin, &mask))
-        return false;
-    if (cpuset_equal(&mask, &had) || (move->pool_places_itself && is_pool_worker(thread)) ||
-        (thread == pid && is_being_placed(pid, &had)) || cpuset_set_affinity(thread, &mask) < 0 ||
-        cpuset_get_affinity(thread, &mask) < 0)
-        return true;
+        return 0;
+    if (cpuset_equal(&mask, &had) || (move->pool_places_itself && is_pool_worker(thread)))
+        return move->mark.mask;
+    if (thread == pid && is_being_placed(pid, &had))
+        return mark_hash(&had);
+    if (cpuset_set_affinity(thread, &mask) < 0 || cpuset_get_affinity(thread, &mask) < 0)
+        return move->mark.mask;
     move->moved |= !cpuset_equal(&mask, &had);
     if (pin && pin->kind == PIN_NODES)
         pin->mask = mark_hash(&mask);
-    return true;
+    return move->mark.mask;
 }
 
-/* The mark says `lowered` from before a process is lowered until after it has been raised. */
+/* The mark says `lowered` from before a process is lowered until a later pass finds nothing left to raise,
+ * since a thread that was starting meanwhile has inherited the low priority. */
 static void move_process(struct move *move, pid_t pid, struct mark mark, const struct pid_list *threads)
 {
-    bool follows = false;
-    for (unsigned i = 0; i < threads->count; i++)
-        follows |= move_thread(move, pid, &mark, threads->pids[i]);
     struct mark now = move->mark;
-    now.mask = follows ? now.mask : 0;
-    if (mark.lowered && !now.lowered)
-        threads_change_policy(threads, SCHED_IDLE, SCHED_OTHER);
-    if ((now.mask != mark.mask || now.helper != mark.helper || now.confined != mark.confined ||
-         now.lowered != mark.lowered) &&
-        mark_write(pid, &now) && now.lowered && !mark.lowered)
-        threads_change_policy(threads, SCHED_OTHER, SCHED_IDLE);
+    now.mask = 0;
+    for (unsigned i = 0; i < threads->count; i++) {
+        uint32_t mask = move_thread(move, pid, &mark, threads->pids[i]);
+        now.mask = now.mask ? now.mask : mask;
+    }
+    if (mark.lowered && !now.lowered && process_change_policy(pid, SCHED_IDLE, SCHED_OTHER))
+        now.lowered = move->job->sweep_is_due = true;
+    bool is_marked = (now.mask == mark.mask && now.helper == mark.helper && now.confined == mark.confined &&
+                      now.lowered == mark.lowered) ||
+                     mark_write(pid, &now);
+    if (is_marked && move->mark.lowered)
+        process_change_policy(pid, SCHED_OTHER, SCHED_IDLE);
 }
 
 /* Moves one of a member's processes, less whatever it has to yield to the others. */
@@ -159,6 +164,7 @@ bool job_bind(struct job *job, struct tracked *tracked, bool sweeps)
     move.evidence.affinity = &move.users;
     if (binds)
         move.evidence.ungiven = history_add(job->history, tracked->pid, &move.target, &tracked->affinity);
+    mark_set_moving(true);
     for (int pass = 0; pass < MAX_PASSES; pass++) {
         pid_t last_pid = process_last_pid(job->last_pid_file);
         move.moved = false;
@@ -168,6 +174,7 @@ bool job_bind(struct job *job, struct tracked *tracked, bool sweeps)
         if (!move.moved || process_last_pid(job->last_pid_file) == last_pid)
             break;
     }
+    mark_set_moving(false);
     if (changed && cpuset_get_affinity(tracked->pid, &main_mask) == 0)
         tracked->main_mask = mark_hash(&main_mask);
     return changed;

@@ -6,11 +6,14 @@
 #include <unistd.h>
 
 #include "common/rules/affinity.h"
+#include "common/sys/mark.h"
 #include "common/sys/text.h"
 
 int main(int argc, char **argv)
 {
     (void)argc;
+    /* Any later move knows this process by its name, and leaves it alone. */
+    mark_await_move();
     struct cpuset affinity;
     if (affinity_read_users(0, &affinity)) {
         struct cpuset mask = affinity_as_mask(&affinity);

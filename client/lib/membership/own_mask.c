@@ -69,7 +69,7 @@ bool own_mask_return_if_orphaned(uint32_t helper, const struct cpuset *affinity)
         tree_walk_enter(&walk);
         move_threads(&walk.threads, mark.mask, 0, &users);
         if (mark.lowered)
-            threads_change_policy(&walk.threads, SCHED_IDLE, SCHED_OTHER);
+            process_change_policy(walk.pid, SCHED_IDLE, SCHED_OTHER);
         mark_write(walk.pid, &(struct mark){MARK_ABANDONED});
     }
     return true;
