@@ -6,11 +6,22 @@
 
 enum { MAX_THREADS_READ = 4096 };
 
+/* A container's first process has the job's helper below it. Only a process that would widen the member's
+ * mask is asked for its mark, since that takes a read of /proc. */
+static bool is_allots_own(pid_t pid, const struct cpuset *granted)
+{
+    struct cpuset mask;
+    struct mark mark;
+    return cpuset_get_affinity(pid, &mask) == 0 && !cpuset_contains(granted, &mask) &&
+           mark_inspect(pid, &mark) && mark.helper == MARK_EXEMPT;
+}
+
 void masks_read(struct masks *masks, const struct meter *meter, const struct cpuset *granted)
 {
     struct pid_list threads = {0};
     for (unsigned i = 0; i < meter->count && threads.count < MAX_THREADS_READ; i++)
-        process_list_threads(meter->processes[i].pid, &threads);
+        if (!is_allots_own(meter->processes[i].pid, granted))
+            process_list_threads(meter->processes[i].pid, &threads);
     masks->all = masks->outside = (struct cpuset){0};
     for (unsigned i = 0; i < threads.count && i < MAX_THREADS_READ; i++) {
         struct cpuset mask;

@@ -536,6 +536,17 @@ def test_status_and_explain_show_real_masks_and_flag_an_intruder(machine):
     assert re.search(rf"(?m)^CPUs +{cpu}$", explained) and "busy member's home" in explained
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a PID namespace")
+def test_the_mask_of_a_containers_first_process_leaves_out_the_helper_below_it(machine):
+    neighbour = machine.join()
+    machine.start("unshare", "--pid", "--fork", "--mount-proc", ALLOT, "run", "--", "sleep", "infinity")
+    (pid,) = wait_until(lambda: {member["pid"] for member in machine.members()} - {neighbour.pid})
+    wait_for_masks(home_of(machine, pid), pid)
+    # By then the daemon has surveyed its tree.
+    member = wait_until(lambda: (member := machine.member(pid))["seconds"] > 2.5 and member)
+    assert cpu_list(member["mask"]) == os.sched_getaffinity(pid) != EVERY_CPU
+
+
 @pytest.mark.parametrize("with_guard", [False, True])
 def test_status_flags_a_member_whose_helper_is_gone(machine, with_guard):
     kept, lost = (machine.start(ALLOT, "run", "--", "sleep", "infinity") for _ in range(2))
