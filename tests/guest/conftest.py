@@ -1,6 +1,7 @@
 """These tests rearrange the machine they run on, so they are collected only in the guest that ./run boots."""
 
 import os
+import signal
 
 import pytest
 from guest import system
@@ -8,10 +9,25 @@ from guest import system
 collect_ignore_glob = [] if os.environ.get("ALLOT_GUEST") else ["test_*.py"]
 
 
-def pytest_ignore_collect(collection_path):
+def pytest_configure(config):
+    config.addinivalue_line("markers", "in_both_guests: the test runs in the large guest too")
+
+
+def pytest_collection_modifyitems(items):
     """test_homes.py is for the large guest, and the others are for the usual one."""
-    name = collection_path.name
-    return (name.startswith("test_") and (name == "test_homes.py") != system.IS_LARGE) or None
+    if os.environ.get("ALLOT_GUEST"):
+        items[:] = [
+            item
+            for item in items
+            if (item.path.name == "test_homes.py") == system.IS_LARGE
+            or item.get_closest_marker("in_both_guests")
+        ]
+
+
+@pytest.fixture(autouse=True)
+def ends_in_time(fails_instead_of_hanging, request):
+    """A test that hangs must not keep the rest from running. Emulation makes PyTorch slow to load."""
+    signal.alarm(900 if "torch" in request.fixturenames else 240)
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +46,13 @@ def guest(installed):
 
 def pytest_runtest_logreport(report):
     """Shows a failure at once, since a run is long."""
+    if report.when == "call":
+        print(f" {report.duration:.0f} s", end="", flush=True)
     if report.failed:
         evidence = system.sh("journalctl --lines 20 --output short-monotonic; allot status 2>&1 || true")
         print(f"\n{report.longreprtext}\n{report.capstderr}\n{evidence}", flush=True)
+
+
+def pytest_collectreport(report):
+    if report.failed:
+        print(f"\n{report.longreprtext}", flush=True)

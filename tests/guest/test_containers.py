@@ -46,7 +46,7 @@ def test_a_job_is_known_by_its_host_pid_bound_and_cleaned_up(guest, command):
     eventually(guest.budgets, {pid: 2})
     assert (guest.member(pid)["uid"], guest.member(pid)["devices"]) == (USER1, [DEVICES[2]])
     neighbour = guest.worker(0)
-    eventually(lambda: os.sched_getaffinity(pid), cpus_of_homes(1, 2, 3))
+    eventually(lambda: os.sched_getaffinity(pid), cpus_of_homes(2))
     os.kill(pid, signal.SIGKILL)
     eventually(guest.budgets, {neighbour.pid: 2})
 

@@ -17,7 +17,7 @@ from support.binding import threads_of, wait_for_masks
 from support.harness import cpu_list, wait_until
 from support.waiting import eventually
 
-NODES = [cpus_of_homes(0, 1, 2, 3), cpus_of_homes(4, 5, 6, 7)]
+NODES = [cpu_list("0-15"), cpu_list("16-31")]
 RANK = Path(__file__).with_name("rank.py")
 INTERLEAVED = (
     "import ctypes, os, sys; assert not ctypes.CDLL(None).syscall(238, 3, b'\\3' + bytes(7), 64);"
@@ -31,7 +31,10 @@ class Job:
         (self.directory / "numpy.py").write_text("import os\nMASK = sorted(os.sched_getaffinity(0))\n")
         env = {"PYTHONPATH": self.directory, "ALLOT_DEBUG": 1, **(env or {})}
         self.process = guest.start(*launcher, sys.executable, RANK, self.directory, env=env)
-        self.ranks = sorted((self.read() for _ in range(ranks)), key=lambda rank: rank["rank"])
+        self.ranks = []
+        for _ in range(ranks):
+            self.ranks.append(self.read())
+            print(file=self.process.stdin, flush=True)
 
     def read(self):
         return json.loads(self.process.stdout.readline())
@@ -45,7 +48,8 @@ class Job:
 
 
 def eight_ranks(guest):
-    launcher = 'for rank in 0 1 2 3 4 5 6 7; do LOCAL_RANK=$rank LOCAL_WORLD_SIZE=8 "$@" & done; wait'
+    """They start in turn. Eight at once would keep the emulated daemon from answering within 100 ms."""
+    launcher = 'for rank in $(seq 0 7); do LOCAL_RANK=$rank LOCAL_WORLD_SIZE=8 "$@" & read next; done; wait'
     return Job(guest, "allot", "run", "--ranks", 8, "sh", "-c", launcher, "sh", ranks=8)
 
 

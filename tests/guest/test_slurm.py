@@ -4,19 +4,23 @@ Node n1 runs the packaged prolog from allot's SPANK plugin, and n2 as its TaskPr
 """
 
 import contextlib
+import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
-from guest.system import DEVICES, HOMES, SOCKET, USER1, USER2, sh
+from guest.system import DEVICES, HOMES, SOCKET, USER1, USER2, install_packages, sh
 from support.harness import Connection, cpu_list, wait_until
 from support.waiting import eventually
 
 SOCKETS = {"n1": SOCKET, "n2": Path("/run/allot-n2/allot.sock")}
 PROLOG = Path("/usr/share/allot/slurm/task-prolog")
 TORCH_DISK = Path("/dev/disk/by-id/virtio-torch")
+STOP_TRAINING = Path("/run/stop-training")
+HERE = Path(__file__).parent
+CPUS, RANKS = os.cpu_count(), len(DEVICES)
 
+ONE_TASK_WITH_EVERYTHING = (f"--gres=gpu:{RANKS}", "--ntasks=1", f"--cpus-per-task={CPUS}")
 SHOW_COUNT = ("sh", "-c", "echo $SLURMD_NODENAME ${OMP_NUM_THREADS:-unset}; exec cat")
 WHOLE_NODES = ("--nodes=2", "--gres=gpu:4")
 TASK_PER_DEVICE = (*WHOLE_NODES, "--ntasks-per-node=4", "--cpus-per-task=4", "--distribution=block:block")
@@ -25,8 +29,11 @@ TASK_PER_NODE = (*WHOLE_NODES, "--ntasks-per-node=1", "--cpus-per-task=16")
 
 @pytest.fixture(scope="module")
 def cluster(installed):
-    shutil.copy(Path(__file__).with_name("slurm.conf"), "/etc/slurm")
-    Path("/etc/slurm/gres.conf").write_text("Name=gpu File=/dev/nvidia[0-3]\n")
+    # Most jobs bring a Python of their own, which finds the hook only through PYTHONPATH.
+    sh("dpkg --remove python3-allot")
+    settings = (HERE / "slurm.conf").read_text().format(cores=CPUS // 4, devices=RANKS)
+    Path("/etc/slurm/slurm.conf").write_text(settings)
+    Path("/etc/slurm/gres.conf").write_text(f"Name=gpu File=/dev/nvidia[0-{RANKS - 1}]\n")
     Path("/etc/slurm/cgroup.conf").write_text("ConstrainCores=yes\nConstrainDevices=yes\n")
     Path("/etc/slurm/plugstack.conf").write_text("required /opt/container_plugin.so\n")
     sh(f"cp -r /etc/slurm /etc/slurm-n2 && echo TaskProlog={PROLOG} >>/etc/slurm-n2/slurm.conf")
@@ -45,6 +52,7 @@ def cluster(installed):
     eventually(lambda: sh("sinfo --noheader --format '%D %t'"), "2 idle", 120)
     yield
     sh("systemctl stop 'cluster-*' munge")
+    install_packages()
 
 
 @pytest.fixture
@@ -135,6 +143,18 @@ def test_two_users_jobs_share_a_node(slurm):
     assert not first & second and members("n2") == []
 
 
+def test_a_user_can_look_at_a_running_job_without_changing_it(slurm):
+    job = slurm.start(
+        "srun", "-w", "n1", "--job-name=watched", "--gres=gpu:1", "-c8", *SHOW_COUNT, user=USER1
+    )
+    assert counts(job, 1) == ["n1 4"]
+    step = ("--jobid", sh("squeue --noheader --format %i"), "--overlap", "--export=ALL,ALLOT_DISABLE=1")
+    shown = slurm.run("srun", *step, "allot", "status", "--json", input="", user=USER1, check=True)
+    assert [(member["job"], member["budget"]) for member in json.loads(shown.stdout)["members"]] == [
+        ("watched", 4)
+    ]
+
+
 def submit(slurm, allocation, preamble="true", step=""):
     """Submits a batch script that starts one step. Returns a function that reads its tasks' counts."""
     task = "sh -c 'echo $OMP_NUM_THREADS >count-$SLURM_PROCID; sleep infinity'"
@@ -161,13 +181,14 @@ def test_without_devices_a_batch_scripts_tasks_have_all_of_its_cores(slurm):
     assert sorted(map(len, homes)) == [4] * 4 and len(set().union(*homes)) == 16
 
 
+@pytest.mark.in_both_guests
 def test_tasks_that_are_each_confined_to_a_device_get_equal_counts(slurm):
     # A device that the cgroup permits has no driver here, and so fails differently.
     permitted = "$(for node in /dev/nvidia?; do head -c0 $node; done 2>&1 | grep -vc 'not permitted')"
     show = f"echo $OMP_NUM_THREADS threads, {permitted} device; exec cat"
-    allocation = ("--nodes=2", "--ntasks-per-node=4", "--gpus-per-task=1", "-c4")
+    allocation = ("--nodes=2", f"--ntasks-per-node={RANKS}", "--gpus-per-task=1", "-c4")
     job = slurm.start("srun", *allocation, "sh", "-c", show, user=USER1)
-    assert counts(job, 8) == ["2 threads, 1 device"] * 8
+    assert counts(job, 2 * RANKS) == ["2 threads, 1 device"] * 2 * RANKS
     wait_for_ranks_on_both_nodes([(USER1, [device], 2) for device in DEVICES])
 
 
@@ -218,15 +239,59 @@ def test_slurms_variables_alone_make_an_ordinary_job(slurm):
     assert [member["home"] for member in members("n1")] == [HOMES[0]]
 
 
-def test_the_prolog_in_front_of_eight_ranks_under_a_quota(slurm):
-    ranks_counts = "for rank in $(seq 0 7); do LOCAL_RANK=$rank printenv OMP_NUM_THREADS; done"
-    command = ("srun", "-w", "n1", "--gres=gpu:4", "-c16", "sh", "-c", ranks_counts)
-    assert slurm.run(*command, input="", user=USER1).stdout.split() == ["2"] * 8
-    sh("systemctl set-property --runtime system.slice CPUQuota=400%")
+@contextlib.contextmanager
+def quota(cpus):
+    sh(f"systemctl set-property --runtime system.slice CPUQuota={cpus * 100}%")
     try:
-        assert slurm.run(*command, input="", user=USER1).stdout.split() == ["1"] * 8
+        yield
     finally:
         sh("systemctl set-property --runtime system.slice CPUQuota=")
+
+
+@pytest.mark.in_both_guests
+@pytest.mark.parametrize("node", SOCKETS)
+@pytest.mark.parametrize(
+    "rank", ["printenv OMP_NUM_THREADS", f"python3 {HERE}/blas_threads.py"], ids=["native", "Python"]
+)
+def test_the_prolog_in_front_of_a_rank_for_each_device_under_a_quota(slurm, node, rank):
+    """The Python ranks also show that the hook works under the plugin and under TaskProlog."""
+    start = f"LOCAL_RANK=$rank LOCAL_WORLD_SIZE={RANKS} {rank}"
+    launcher = f"for rank in $(seq 0 {RANKS - 1}); do {start} & done; wait"
+    for limit, budget in (contextlib.nullcontext(), 2), (quota(RANKS), 1):
+        with limit:
+            job = slurm.start("srun", "-w", node, *ONE_TASK_WITH_EVERYTHING, "sh", "-c", launcher, user=USER1)
+            assert counts(job, RANKS) == [str(budget)] * RANKS
+            if rank.startswith("python"):
+                assert_ranks_follow_on_their_own_homes(node, budget)
+                job.terminate()
+            job.wait(60)
+            assert_nothing_is_left()
+
+
+def assert_ranks_follow_on_their_own_homes(node, budget):
+    def placements():
+        return {
+            member["rank"]: (
+                member["mode"],
+                member["budget"],
+                member["home"],
+                os.sched_getaffinity(member["pid"]),
+            )
+            for member in members(node)
+        }
+
+    eventually(
+        placements, {rank: ("following", budget, home, cpu_list(home)) for rank, home in enumerate(HOMES)}
+    )
+
+
+def test_a_python_tasks_runtime_follows_its_budget(slurm):
+    allocation = ("-w", "n1", "--gres=gpu:1", "-c8")
+    job = slurm.start("srun", *allocation, "python3", HERE / "blas_threads.py", user=USER1)
+    assert counts(job, 1) == ["4"]
+    with quota(3):
+        assert counts(job, 1) == ["3"]
+    assert counts(job, 1) == ["4"]
 
 
 def test_a_warning_reaches_the_user_once_from_each_node(slurm):
@@ -298,17 +363,34 @@ def test_a_job_gets_a_daemon_of_its_own_while_the_nodes_is_down(slurm):
     eventually(lambda: sh(f"pgrep --list-full --uid {USER1} || true"), "", 120)
 
 
-@pytest.mark.skipif(not TORCH_DISK.exists(), reason="needs ALLOT_TORCH_ENV")
-def test_torchrun_on_two_nodes(slurm):
-    sh(f"mkdir /opt/torch && mount -o ro {TORCH_DISK} /opt/torch")
-    torchrun = (
-        "/opt/torch/bin/python /opt/torch/bin/torchrun --nnodes 2 --nproc-per-node 2"
-        f" --node-rank $SLURM_NODEID --master-addr 127.0.0.1 {Path(__file__).with_name('train.py')}"
+@pytest.fixture
+def torch():
+    """The torchrun command. The ranks of train.py wait until the test stops them."""
+    if not TORCH_DISK.exists():
+        pytest.skip("needs ALLOT_TORCH_ENV")
+    sh(f"mountpoint -q /opt/torch || mount --mkdir -o ro {TORCH_DISK} /opt/torch")
+    STOP_TRAINING.unlink(missing_ok=True)
+    return "/opt/torch/bin/python /opt/torch/bin/torchrun"
+
+
+@pytest.mark.in_both_guests
+def test_torchrun_in_one_task_that_has_the_whole_node(slurm, torch):
+    torchrun = (*torch.split(), "--nproc-per-node", RANKS, HERE / "train.py")
+    job = slurm.start(
+        "srun", "-w", "n1", *ONE_TASK_WITH_EVERYTHING, "allot", "run", "--", *torchrun, user=USER1
     )
+    assert counts(job, RANKS) == [f"rank {rank}: 2 threads, {2 * RANKS} in all" for rank in range(RANKS)]
+    assert_ranks_follow_on_their_own_homes("n1", budget=2)
+    STOP_TRAINING.touch()
+    assert job.wait(300) == 0
+
+
+def test_torchrun_on_two_nodes(slurm, torch):
+    layout = "--nnodes 2 --nproc-per-node 2 --node-rank $SLURM_NODEID --master-addr 127.0.0.1"
     allocation = ("--nodes=2", "--ntasks-per-node=1", "--gres=gpu:2", "--cpus-per-task=12")
-    job = slurm.start("srun", *allocation, "sh", "-c", f"exec {torchrun}", user=USER1)
+    job = slurm.start("srun", *allocation, "sh", "-c", f"exec {torch} {layout} {HERE}/train.py", user=USER1)
     # 12 CPUs and 2 devices give 3 threads a rank, where torchrun alone gives 1.
     assert counts(job, 4) == [f"rank {rank}: 3 threads, 12 in all" for rank in range(4)]
     wait_for_ranks_on_both_nodes([(USER1, [device], 3) for device in DEVICES[:2]])
-    Path("/run/stop-training").touch()
+    STOP_TRAINING.touch()
     assert job.wait(300) == 0
