@@ -9,7 +9,7 @@ from support.python import PACKAGE
 
 sys.path.insert(0, str(PACKAGE["PYTHONPATH"]))
 
-from _allot.loaders import policy, spare_workers, tuner  # noqa: E402
+from _allot.loaders import own_workers, policy, spare_workers, tuner  # noqa: E402
 
 
 def pytest_configure(config):
@@ -46,5 +46,6 @@ def counts(monkeypatch):
 
         monkeypatch.setattr(tuner, "Policy", Scripted)
         monkeypatch.setattr(spare_workers, "_WORTH_WORKERS_SECONDS", -1)
+        monkeypatch.setattr(own_workers, "_WORTH_STARTS", -1)
 
     return script

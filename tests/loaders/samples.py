@@ -56,9 +56,18 @@ def train(loader, epochs=2, stop_after=None, seed=0, each_step=lambda step: None
     return seen, workers
 
 
-def until_workers_deliver(iterator):
-    """Takes batches until one has come from a worker, and returns them."""
+def from_workers(iterator):
+    """How many of its batches have come from workers."""
+    return iterator._delivered - getattr(iterator, "_loaded_here", 0)
+
+
+def until_workers_deliver(iterator, count=1):
+    """Takes batches until that many have come from workers, and returns them."""
     taken = []
-    while not taken or not taken[-1][0].is_shared():
+    while from_workers(iterator) < count:
         taken.append(next(iterator))
     return taken
+
+
+def indices_of(batches):
+    return [index for batch in batches for index in batch[0].tolist()]

@@ -1,13 +1,23 @@
 """A tuned loader yields the same batches, whatever the number of workers and whenever it changes."""
 
+import importlib
 import random
+import sys
 import zipfile
 
 import numpy as np
 import pytest
 import torch
-from loaders.samples import Samples, seed_everything, train, tuned
-from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
+from loaders.samples import Samples, seed_everything, train, tuned, workers_now
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
+    get_worker_info,
+)
 
 CHANGING = (1, 3, 0, 2, 4, 1)
 NOISE = np.random.default_rng(1)
@@ -44,6 +54,49 @@ def test_samples_come_in_stock_order(counts):
             seed_everything()
             orders.append([batch[0].tolist() for batch in loader])
         assert orders[0] == orders[1]
+
+
+@pytest.mark.parametrize("twister", [True, False])
+def test_loading_leaves_the_loops_random_numbers_as_they_would_be(counts, twister):
+    class Quiet(Samples):
+        def make(self, index):
+            return torch.zeros(())
+
+    if not twister and not hasattr(np.random, "set_bit_generator"):
+        pytest.skip("this NumPy has only one global generator")
+    counts(*CHANGING)
+    try:
+        if not twister:
+            np.random.set_bit_generator(np.random.PCG64())
+        # Each step draws one normal deviate, so every other batch is loaded with half of a pair left.
+        seen, expected = train(tuned(Samples(), 0))[0], train(DataLoader(Quiet(), 4))[0]
+    finally:
+        if not twister:
+            np.random.set_bit_generator(np.random.MT19937())
+    assert [step[2] for step in seen] == [step[2] for step in expected]
+
+
+@pytest.mark.parametrize(
+    "make_sampler",
+    [lambda: WeightedRandomSampler(torch.ones(160), 160), lambda: SubsetRandomSampler(range(160))],
+)
+def test_pytorchs_other_samplers(counts, capsys, make_sampler):
+    seen = same_for_every_count(counts, capsys, lambda own: tuned(Samples(), own, sampler=make_sampler()))
+    stock, _ = train(DataLoader(Samples(), 4, sampler=make_sampler(), num_workers=1))
+    assert [step[::2] for step in seen] == [step[::2] for step in stock]
+
+
+def test_a_change_to_plain_tensors_shows_at_once_with_or_without_workers(counts, capsys):
+    counts(2)
+    values, moved = torch.zeros(100_000), 0
+    for batch in tuned(TensorDataset(values), 0, 1):
+        assert batch[0].item() == moved
+        if len(workers_now()) == 2 or not moved:
+            values += 1
+            moved += 1
+        if moved == 3:
+            break
+    assert moved == 3 and capsys.readouterr().err == ""
 
 
 class OwnGenerators(Samples):
@@ -95,6 +148,9 @@ def test_an_early_break_changes_nothing_later(counts, capsys, persistent):
 
 
 class DrawsAsItGoes:
+    def __len__(self):
+        raise RuntimeError("PyTorch would not ask")
+
     def __iter__(self):
         batch = []
         for _ in range(40):
@@ -178,6 +234,38 @@ def test_without_workers_a_change_to_the_dataset_shows_at_once(counts, capsys):
     assert [batch[1][0] for batch in seen] == [1] * 50 + [2] * 50
     assert workers[49] and workers[-1]
     assert capsys.readouterr().err == ""
+
+
+def test_so_does_a_change_to_a_module_of_the_programs(counts, capsys, monkeypatch, tmp_path):
+    (tmp_path / "settings.py").write_text("import random\nscale = 1\nnoise = random.Random()")
+    (tmp_path / "configured.py").write_text(
+        "import settings\ndef make(index): return settings.scale + settings.noise.random() / 2"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    dataset = Samples(400)
+    dataset.make = importlib.import_module("configured").make
+    settings = sys.modules["settings"]
+    counts(2)
+    seen, workers = train(
+        tuned(dataset, 0), 1, each_step=lambda step: step == 49 and setattr(settings, "scale", 2)
+    )
+    assert [int(batch[1][0]) for batch in seen] == [1] * 50 + [2] * 50
+    assert workers[49] and workers[-1]
+    assert capsys.readouterr().err == ""
+
+
+def test_so_does_a_new_default_type_but_not_a_new_collate_fn(counts):
+    counts(2)
+    loader, types = tuned(Samples(400), 0, collate_fn=lambda samples: default_collate(samples)[1]), []
+    try:
+        for step, values in enumerate(loader):
+            types.append(values.dtype)
+            if step == 49:
+                torch.set_default_dtype(torch.float64)
+                loader.collate_fn = None
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert types == [torch.float32] * 50 + [torch.float64] * 50
 
 
 def test_with_workers_a_change_to_the_dataset_shows_in_the_next_epoch(counts):

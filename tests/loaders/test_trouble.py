@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import sqlite3
 import subprocess
@@ -15,7 +16,7 @@ import allot
 import pytest
 import torch
 from _allot.loaders import spare_workers
-from loaders.samples import Samples, train, tuned, until_workers_deliver, workers_now
+from loaders.samples import Samples, indices_of, train, tuned, until_workers_deliver, workers_now
 from support.harness import is_running, wait_until
 from support.python import PACKAGE
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
@@ -128,6 +129,23 @@ def test_a_dataset_that_fills_a_cache_keeps_it(counts, capsys):
     said_once(capsys, 0, "")
 
 
+def test_a_loader_that_gets_no_workers_has_the_loops_threads(counts, capsys):
+    class Threads(Caching):
+        def make(self, index):
+            super().make(index)
+            return torch.get_num_threads()
+
+    counts(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        seen, _ = train(tuned(Threads(), 0), 1)
+    finally:
+        torch.set_num_threads(threads)
+    assert (seen[0][1], seen[-1][1]) == ([1] * 4, [2] * 4)
+    said_once(capsys, 0, "changes")
+
+
 @pytest.mark.parametrize(
     "collate, reason",
     [
@@ -164,6 +182,39 @@ def test_a_loader_on_a_background_thread(capsys):
     thread.join()
     assert len(batches) == 4
     said_once(capsys, 0, "thread")
+
+
+def test_an_epoch_that_moves_to_a_background_thread_leaves_the_main_ones_generators_alone(counts, capsys):
+    class Draws:
+        def __iter__(self):
+            return (random.randrange(16) for _ in range(16))
+
+    class Reseeds(Samples):
+        """It stands in for a main thread that sets a seed just while a batch is loaded."""
+
+        def make(self, index):
+            torch.manual_seed(index)
+            return index
+
+    counts(2)
+    iterator, batches = iter(tuned(Reseeds(), 0, sampler=Draws())), []
+    random.seed(0)
+    thread = threading.Thread(target=lambda: batches.extend(iterator))
+    thread.start()
+    thread.join()
+    unshared = random.Random(0)
+    assert indices_of(batches) == [unshared.randrange(16) for _ in range(16)]
+    assert random.getstate() == unshared.getstate()
+    assert torch.initial_seed() == indices_of(batches)[-1]
+    said_once(capsys, 0, "thread")
+
+
+def test_a_generator_on_a_device(capsys):
+    class Pretended(torch.Generator):
+        device = torch.device("cuda")
+
+    assert len(list(tuned(Samples(16), 0, generator=Pretended()))) == 4
+    said_once(capsys, 0, "generator is on a device")
 
 
 def test_a_worker_beyond_the_scripts_own_that_cannot_start(counts, capsys):
@@ -214,7 +265,7 @@ def test_a_killed_worker_costs_a_loader_without_workers_nothing(counts):
     iterator = iter(tuned(Samples(800), 0))
     batches = until_workers_deliver(iterator)
     os.kill(workers_now()[0], signal.SIGKILL)
-    assert torch.cat([batch[0] for batch in [*batches, *iterator]]).tolist() == list(range(800))
+    assert indices_of([*batches, *iterator]) == list(range(800))
 
 
 def test_a_killed_worker_is_an_error_as_now(counts):
@@ -279,7 +330,7 @@ class Pinnable:
 
 
 @pytest.mark.parametrize("own", [0, 2])
-def test_batches_are_pinned_off_the_main_thread(counts, monkeypatch, own):
+def test_batches_from_workers_are_pinned_off_the_main_thread(counts, monkeypatch, own):
     """The device is pretended: this shows that each batch's pin_memory() is called, and where."""
     chosen = []
     device = getattr(torch, "accelerator", torch.cuda)
@@ -293,17 +344,19 @@ def test_batches_are_pinned_off_the_main_thread(counts, monkeypatch, own):
     }.items():
         monkeypatch.setattr(device, name, function, raising=False)
     counts(1, 2)
-    batches = list(tuned(Samples(), own, collate_fn=Pinnable, pin_memory=True))
-    assert [index for batch in batches for index in batch.indices] == list(range(160))
-    assert {batch.pinned_on for batch in batches} == {"pt_data_pin_0"}
+    iterator = iter(tuned(Samples(100_000), own, collate_fn=Pinnable, pin_memory=True))
+    batches = until_workers_deliver(iterator, 20)
+    assert [index for batch in batches for index in batch.indices] == list(range(4 * len(batches)))
+    threads = [batch.pinned_on for batch in batches]
+    assert (threads.count("pt_data_pin_0"), threads.count("MainThread")) == (20, len(batches) - 20)
     assert chosen == [3]
 
 
 def test_only_the_chosen_loader_is_touched():
     chosen = DataLoader(dataset := Samples())
-    before = pickle.dumps(chosen)
     assert allot.tune_loader(chosen) is chosen
     assert type(iter(chosen)) is not type(iter(DataLoader(dataset))) is type(iter(DataLoader([1])))
-    assert pickle.dumps(chosen) == before
+    assert b"_allot." not in pickle.dumps(chosen)
+    assert type(iter(pickle.loads(pickle.dumps(chosen)))) is type(iter(DataLoader(dataset)))
     with pytest.raises(TypeError, match="must be a torch.utils.data.DataLoader, not list"):
         allot.tune_loader([])

@@ -27,7 +27,7 @@ def install(_: object = None) -> None:
     if os.environ.get("ALLOT_TUNE_LOADERS") == "1":
         try:
             from _allot.loaders import tuning
-        except ImportError as error:
+        except (ImportError, AttributeError) as error:
             print(
                 f"allot: loaders keep their settings under this release of PyTorch: {error}", file=sys.stderr
             )

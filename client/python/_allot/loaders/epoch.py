@@ -10,18 +10,16 @@ import collections
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
-
-from torch.autograd.profiler import record_function
 
 from _allot.loaders import meter, seeds, stock
 from _allot.loaders.policy import Times
 from _allot.loaders.pool import Pool, Worker, unpacking_from
 from _allot.loaders.sampling import Draw, Sampling
 from _allot.loaders.tuner import Tuner
-from _allot.loaders.worker import Reply
+from _allot.loaders.worker import STARTED, Reply
 
 
 class Task:
@@ -35,6 +33,8 @@ class Task:
 
 
 class Epoch(Iterator[Any]):
+    _unpickle: Callable[[bytes], Any] = staticmethod(pickle.loads)
+
     def __init__(self, loader: Any, tuner: Tuner) -> None:
         self._pool: Pool | None = None
         self._pinner = stock.Pinner(loader) if loader.pin_memory else None
@@ -62,16 +62,13 @@ class Epoch(Iterator[Any]):
         entered = time.monotonic()
         self._times = times = Times(batches=1, working=entered - self._left_at)
         wait = meter.begin(sys._getframe().f_code)
-        # Profilers know a loader by how this label begins.
-        with record_function("enumerate(DataLoader)#TunedIter.__next__"):
-            if self._sampling.changed():
-                self._tuner.keep(self._loader, "its sampler changes during the epoch")
-            self._adjust()
-            if not self._tasks and not self._draw():
-                self.close()
-                raise StopIteration
-            batch = self._deliver(self._tasks[0])
-            self._order_ahead()
+        try:
+            with stock.profiler_label():
+                batch = self._next()
+        except KeyboardInterrupt:
+            # It may have cut a message in two, and a notebook goes on with the same loader.
+            self._dismiss_workers()
+            raise
         self._left_at = time.monotonic()
         times.receiving = self._left_at - entered - times.blocked
         workers = self._pool.count if self._pool else 0
@@ -80,6 +77,17 @@ class Epoch(Iterator[Any]):
         elif self._delivered > self._settled_at:
             self._tuner.observe(times, workers, self._held)
         meter.end(wait, 1, workers, not self._tuner.kept)
+        return batch
+
+    def _next(self) -> Any:
+        if self._sampling.changed():
+            self._tuner.keep(self._loader, "its sampler changes during the epoch")
+        self._adjust()
+        if not self._tasks and not self._draw():
+            self.close()
+            raise StopIteration
+        batch = self._deliver(self._tasks[0])
+        self._order_ahead()
         return batch
 
     def close(self) -> None:
@@ -108,9 +116,27 @@ class Epoch(Iterator[Any]):
     def _leave_pool(self) -> None:
         raise NotImplementedError
 
+    def _dismiss_workers(self) -> None:
+        """Ends them soon, and forgets what they were asked. The epoch can go on."""
+        raise NotImplementedError
+
+    def _forget_orders(self) -> None:
+        self._ordered.clear()
+        self._held = 0
+        for task in self._tasks:
+            task.worker = task.reply = task.pinned = None
+
+    def _batches_left(self) -> float:
+        """A program that left the last epoch early may do so again. Once it is past that, anything goes."""
+        last = self._tuner.last_length
+        expected = last if last >= self._delivered else min(self._sampling.length, 2 * self._delivered)
+        return expected - self._delivered
+
     def _is_settled(self) -> bool:
         """Whether just the workers that the policy wants are at work."""
-        workers = self._pool.workers.values() if self._pool else ()
+        if not self._pool:
+            return not self._tuner.count
+        workers = self._pool.workers.values()
         return len(workers) == self._tuner.count and all(each.start for each in workers)
 
     def _draw(self) -> Task | None:
@@ -141,6 +167,9 @@ class Epoch(Iterator[Any]):
     def _receive(self, seconds: float) -> None:
         assert self._pool
         for source, reply in self._pool.replies(seconds):
+            if reply.ticket == STARTED:
+                self._tuner.start_seconds = reply.loading
+                continue
             if not (task := self._ordered.pop(reply.ticket, None)):
                 self._discard(source, reply)
                 continue
@@ -149,7 +178,7 @@ class Epoch(Iterator[Any]):
             if not reply.failure:
                 self._tuner.weigh(reply)
             if self._pinner and reply.packed:
-                task.pinned = self._pinner.unpack_and_pin(reply.packed)
+                task.pinned = self._pinner.unpack_and_pin(self._unpickle, reply.packed)
 
     def _discard(self, source: Worker, reply: Reply) -> None:
         """Its worker keeps a batch's shared memory until the batch has been unpacked."""
@@ -173,7 +202,7 @@ class Epoch(Iterator[Any]):
         times, reply = self._times, task.reply
         times.loading, times.computing, times.queued = reply.loading, reply.computing, reply.queued
         with unpacking_from(task.worker):
-            return task.pinned.result() if task.pinned else pickle.loads(reply.packed)
+            return task.pinned.result() if task.pinned else self._unpickle(reply.packed)
 
     def _finish(self) -> None:
         """The first task is done with."""

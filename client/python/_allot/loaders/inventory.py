@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from _allot.loaders import files, seeds
 
@@ -41,7 +41,7 @@ class Inventory:
         self.handle: str | None = None  # the type of something that two processes cannot share
         self._contents: list[Iterable[Any]] = []  # live views, which change with what they show
         self._sized: list[Any] = []
-        self._probes: list[Callable[[], object]] = []
+        self._probes: list[Callable[[], object]] = [torch.get_default_dtype]
 
         seen = {id(without): without}
         queue = collections.deque((root, True) for root in roots)
@@ -78,6 +78,9 @@ class Inventory:
             if watched and kind is seeds.numpy.ndarray and thing.flags.writeable:
                 step = thing.size // _SAMPLED_ITEMS + 1
                 self._probes.append(lambda: thing.flat[::step].tobytes())
+        elif issubclass(kind, DataLoader):  # Its private attributes, of which its tuner is one, come and go.
+            names = [name for name in vars(thing) if not name.startswith("_")]
+            yield from ((part, watched) for part in self._watch(lambda: map(vars(thing).get, names), watched))
         elif not issubclass(kind, io.IOBase):
             if issubclass(kind, (dict, set, *_SEQUENCES)):
                 yield from self._visit_container(thing, watched)
@@ -106,8 +109,7 @@ class Inventory:
             yield from thing.__closure__ or ()
             if not _is_installed(thing.__code__.co_filename):
                 yield thing.__defaults__
-                names = _globals_named(thing.__code__)
-                yield from self._watch(lambda: map(thing.__globals__.get, names), watched)
+                yield from self._globals(thing, watched)
         elif kind is types.CellType:
             yield from self._watch(lambda: _cell_contents(thing), watched)
         elif kind in (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod, property):
@@ -119,7 +121,7 @@ class Inventory:
                 names = tuple(name for name in vars(thing) if name != "__init__")
                 yield from self._watch(lambda: map(vars(thing).get, names), watched)
         else:
-            if watched and kind is type(_globals_named):  # It has functools.lru_cache.
+            if watched and kind is type(_named):  # It has functools.lru_cache.
                 self._probes.append(lambda: thing.cache_info().currsize)
             if issubclass(kind, functools.partial):
                 yield from (thing.func, thing.args, thing.keywords)
@@ -127,8 +129,19 @@ class Inventory:
                 yield object.__getattribute__(thing, "__dict__")
             if not _class_is_installed(kind):
                 yield kind
-                if hasattr(kind, "__slots__"):
-                    yield from self._watch(lambda: _slot_contents(thing), watched)
+                if slots := _slots(kind):
+                    yield from self._watch(lambda: _slot_contents(thing, slots), watched)
+
+    def _globals(self, function: Any, watched: bool) -> Iterator[Any]:
+        """Those that it names, in its own module or as attributes of the program's others."""
+        spaces = [(function.__globals__, _named(function.__code__, ("LOAD_GLOBAL",)))]
+        attributes = _named(function.__code__, ("LOAD_ATTR", "LOAD_METHOD"))
+        for space, names in spaces:
+            for value in self._watch(functools.partial(map, space.get, names), watched):
+                yield value
+                is_own_module = type(value) is types.ModuleType and not _module_is_installed(value)
+                if is_own_module and not any(vars(value) is each for each, _ in spaces[1:]):
+                    spaces.append((vars(value), attributes))
 
     def _watch(self, contents: Callable[[], Iterable[Any]], watched: bool) -> Iterable[Any]:
         if watched:
@@ -165,20 +178,25 @@ def _cell_contents(cell: types.CellType) -> tuple[Any]:
         return (None,)
 
 
-def _slot_contents(thing: Any) -> Iterator[Any]:
-    for base in type(thing).__mro__:
-        for slot in vars(base).values() if "__slots__" in vars(base) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                try:
-                    yield slot.__get__(thing)
-                except AttributeError:
-                    yield None
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
+    members = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
+    return [each for each in itertools.chain(*members) if isinstance(each, types.MemberDescriptorType)]
+
+
+def _slot_contents(thing: Any, slots: list[types.MemberDescriptorType]) -> Iterator[Any]:
+    for slot in slots:
+        try:
+            yield slot.__get__(thing)
+        except AttributeError:
+            yield None
 
 
 @functools.lru_cache(maxsize=1024)
-def _globals_named(code: types.CodeType) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = (_globals_named(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+def _named(code: types.CodeType, operations: tuple[str, ...]) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname in operations]
+    inner = (
+        _named(constant, operations) for constant in code.co_consts if isinstance(constant, types.CodeType)
+    )
     return tuple(dict.fromkeys(itertools.chain(names, *inner)))
 
 
@@ -190,5 +208,9 @@ def _is_installed(file: str) -> bool:
 def _class_is_installed(kind: type) -> bool:
     if kind.__module__ in ("__main__", "__mp_main__"):
         return False
-    file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
+    return _module_is_installed(sys.modules.get(kind.__module__))
+
+
+def _module_is_installed(module: object) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
     return not file or _is_installed(file)

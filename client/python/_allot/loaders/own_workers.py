@@ -15,8 +15,10 @@ import torch
 from _allot.loaders import stock
 from _allot.loaders.epoch import Epoch, Task
 from _allot.loaders.policy import Times
-from _allot.loaders.pool import Pool, Worker, WorkerError
+from _allot.loaders.pool import SHORT_PATIENCE_SECONDS, Pool, Worker, WorkerError
 from _allot.loaders.tuner import Tuner
+
+_WORTH_STARTS = 2  # The epoch must last this many times as long as new workers take to start.
 
 
 def iterate(loader: Any, tuner: Tuner) -> Any:
@@ -43,14 +45,14 @@ class OwnWorkersEpoch(Epoch):
         else:
             context = loader.multiprocessing_context or multiprocessing.get_context()
             self._pool = Pool(tuner.recipe(loader, None), context, self._seed)
-            self._inventory = tuner.inventory(loader)
+            self._inventory = tuner.inventory(loader.dataset, loader.collate_fn)
         self._founders = 0  # Workers below this number take orders before they have said that they run.
         if not (first := self._draw()):
             return None
         if not tuner.verified and not first.draw.error and (reason := self._verify(first)):
             return reason
         self._founders = min(tuner.own, tuner.count)
-        self._resize(tuner.count)
+        self._resize(self._count_that_pays())
         self._settled_at = tuner.count
         self._order_ahead()
         self._left_at = time.monotonic()
@@ -102,13 +104,24 @@ class OwnWorkersEpoch(Epoch):
             raise RuntimeError("a DataLoader worker has exited unexpectedly, so the epoch cannot go on")
         with self._ending_on_error():
             self._receive(0)
-        if (count := self._tuner.count) != self._pool.count:
+        if (count := self._count_that_pays()) != self._pool.count:
             self._resize(count)
         for each in self._pool.workers.values():
             if each.number >= self._tuner.own and each.start and each.start.failure:
                 reason = f"worker {each.number} could not start ({stock.describe(each.start.failure)})"
                 self._tuner.keep(self._loader, reason)
         self._order_ahead()
+
+    def _count_that_pays(self) -> int:
+        """The policy's count, without workers that would come too late. A spawned one takes seconds."""
+        pool, tuner = self._pool, self._tuner
+        assert pool
+        present = max(pool.count, min(tuner.own, tuner.count))
+        if tuner.count <= present or self._loader.persistent_workers:
+            return tuner.count
+        seconds_left = self._batches_left() * tuner.batch_seconds / present
+        cost = (tuner.count - present) * tuner.start_seconds
+        return tuner.count if seconds_left > _WORTH_STARTS * cost else present
 
     def _resize(self, count: int) -> None:
         pool = self._pool
@@ -152,6 +165,12 @@ class OwnWorkersEpoch(Epoch):
         except WorkerError as error:
             self._abandon()
             raise RuntimeError(*error.args) from None
+
+    def _dismiss_workers(self) -> None:
+        self._forget_orders()
+        if self._pool:
+            self._pool.close(SHORT_PATIENCE_SECONDS)
+            self._inventory = self._tuner.inventory(self._loader.dataset, self._loader.collate_fn)
 
     def _abandon(self) -> None:
         pool, self._pool = self._pool, None

@@ -32,8 +32,13 @@ class Times:
     queued: float = 0  # It waited for a CPU.
 
     def add(self, other: Times) -> None:
-        for name, value in vars(other).items():
-            vars(self)[name] += value
+        self.batches += other.batches
+        self.working += other.working
+        self.blocked += other.blocked
+        self.receiving += other.receiving
+        self.loading += other.loading
+        self.computing += other.computing
+        self.queued += other.queued
 
     @property
     def seconds(self) -> float:

@@ -10,13 +10,14 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from _allot.loaders import batches, files, meter, worker
-from _allot.loaders.worker import Order, Recipe, Reply
+from _allot.loaders.worker import Birth, Order, Recipe, Reply
 
 _PATIENCE_AT_END_SECONDS = 5
+SHORT_PATIENCE_SECONDS = 1
 
 
 class WorkerError(RuntimeError):
@@ -28,6 +29,10 @@ class Worker:
         self.number, self.process, self.connection = number, process, connection
         self.start: Reply | None = None  # its first reply, once that has come
         self.owed = 0  # batches that were ordered and have not been released
+
+
+# Without this, the collector could close a worker's connection before the pool in the same cycle has used it.
+_running: set[Worker] = set()
 
 
 class Pool:
@@ -97,8 +102,7 @@ class Pool:
                 raise _died(source) from None
             if reply.ticket == worker.STARTED:
                 source.start = reply
-            else:
-                yield source, reply
+            yield source, reply
 
     def close(self, patience: float = _PATIENCE_AT_END_SECONDS) -> None:
         """Workers get that long to finish the batch in hand."""
@@ -115,18 +119,25 @@ class Pool:
         # Two workers never have one number at once, since a dataset may name a file or a port after it.
         if previous := self._ending.pop(number, None):
             _end(previous, _PATIENCE_AT_END_SECONDS)
+        forked = self._context.get_start_method() == "fork"
+        birth = Birth(number, self._seed, time.monotonic())
+        if forked:
+            pipes = files.outgoing_pipes() if self._recipe.inventory else {}
+            birth = birth._replace(parent=self._pid, positions=files.positions(), pipes=pipes)
         ours, theirs = self._context.Pipe()
-        with theirs:
-            positions = files.positions() if self._context.get_start_method() == "fork" else {}
-            arguments = (self._recipe, number, self._seed, theirs, positions)
-            process = self._context.Process(target=worker.run, args=arguments, daemon=True)
+        with theirs, _signals_held(worker.HELD_SIGNALS if forked else ()):
+            process = self._context.Process(
+                target=worker.run, args=(self._recipe, birth, theirs), daemon=True
+            )
             process.start()
-        self.workers[number] = self._by_descriptor[ours.fileno()] = Worker(number, process, ours)
-        self._poller.register(ours, select.POLLIN)
-        self._list()
+            self.workers[number] = self._by_descriptor[ours.fileno()] = Worker(number, process, ours)
+            _running.add(self.workers[number])
+            self._poller.register(ours, select.POLLIN)
+            self._list()
 
     def _stop(self, target: Worker) -> None:
         del self.workers[target.number], self._by_descriptor[target.connection.fileno()]
+        _running.discard(target)
         self._poller.unregister(target.connection)
         # Closing is not enough, because workers that were forked later have this end too.
         with target.connection, contextlib.suppress(OSError):
@@ -149,6 +160,16 @@ def unpacking_from(source: Worker) -> Iterator[None]:
         if source.process.is_alive():
             raise
         raise _died(source) from None
+
+
+@contextlib.contextmanager
+def _signals_held(signals: Iterable[int]) -> Iterator[None]:
+    """Python drops an exception that a signal raises in a fork's handlers, and a child has ours at first."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _end(process: Any, patience: float) -> None:

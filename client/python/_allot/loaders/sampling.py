@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils import data
 
 from _allot.loaders import seeds
 from _allot.loaders.inventory import Inventory
@@ -27,11 +29,16 @@ class Sampling:
         self.sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self.rest = iter(self.sampler)
         self.ended = False
+        self.length = math.inf  # Another sampler's __len__ may be slow or draw, and PyTorch does not call it.
+        if _streams_of_stock(self.sampler) is not None:
+            with contextlib.suppress(Exception):  # The first draw will raise it.
+                self.length = len(self.sampler)
         self._dataset = loader.dataset
         self._started = False
         self._inventory: Inventory | None = None
+        self._streams: list[Stream] = []  # those that it may draw from after its first batch
         self._states: list[Any] = []
-        self._unused: dict[int, bytes] = {}  # the fingerprints of the streams that it has not drawn from
+        self._unused: list[int] = []  # the positions of those that it has not drawn from
 
     def changed(self) -> bool:
         """Whether it records its position, or the program steers it. Reading ahead would then show."""
@@ -41,26 +48,28 @@ class Sampling:
         """None at the end."""
         if self.ended:
             return None
-        if not self._inventory:
-            draw = self._next()
-            if not self._started and not _draws_only_at_first(self.sampler):
+        if not self._started:
+            self._started, draw = True, self._next()
+            if (streams := _streams_of_stock(self.sampler)) is None:
                 self._inventory = Inventory(self.sampler, without=self._dataset)
-                self._states = seeds.save(self._inventory.streams)
-                self._unused = dict(enumerate(map(seeds.fingerprint, self._states)))
-            self._started = True
+                streams = self._inventory.streams
+            if seeds.may_borrow():
+                self._streams, self._states = streams, seeds.save(streams)
+                self._unused = list(range(len(streams)))
             return draw
+        if not (streams := self._streams) or not seeds.may_borrow():
+            return self._next()
 
-        streams = self._inventory.streams
-        programs = seeds.save(streams)
+        programs, before = seeds.save(streams), self._states
         try:
-            seeds.restore(streams, self._states)
+            seeds.restore(streams, before)
             draw = self._next()
             self._states = seeds.save(streams)
         finally:
             seeds.restore(streams, programs)
-        used = [at for at, before in self._unused.items() if seeds.fingerprint(self._states[at]) != before]
-        for at in used:
-            del self._unused[at]
+        if not (used := [at for at in self._unused if not seeds.same(self._states[at], before[at])]):
+            return draw
+        self._unused = [at for at in self._unused if at not in used]
         return draw and draw._replace(stale_streams=[streams[at] for at in used])
 
     def _next(self) -> Draw | None:
@@ -74,10 +83,17 @@ class Sampling:
         return Draw(indices.copy() if type(indices) is list else indices)  # A sampler may reuse its list.
 
 
-def _draws_only_at_first(sampler: Any) -> bool:
-    """A short cut for the usual samplers, which saves about 0.1 ms a batch."""
-    if type(sampler) is BatchSampler:
+def _streams_of_stock(sampler: Any) -> list[Stream] | None:
+    """What one of PyTorch's samplers draws from after its first batch, or None for any other sampler."""
+    if type(sampler) is data.BatchSampler:
         sampler = sampler.sampler
-    if type(sampler) is RandomSampler:
-        return sampler.generator is None
-    return type(sampler) in (SequentialSampler, DistributedSampler)
+    if type(sampler) is data.RandomSampler:
+        stream = seeds.stream_of(sampler.generator)
+        return [stream] if stream else []
+    others = (
+        data.SequentialSampler,
+        data.DistributedSampler,
+        data.SubsetRandomSampler,
+        data.WeightedRandomSampler,
+    )
+    return [] if type(sampler) in others else None

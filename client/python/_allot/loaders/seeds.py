@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import importlib.util
 import pickle
 import random
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 numpy: Any = importlib.util.find_spec("numpy") and importlib.import_module("numpy")
+
+_TWISTER_WORDS = 624
+_TwisterMemory = ctypes.c_char * (4 * (_TWISTER_WORDS + 1))  # the words, and the position in them
+_ANY_WORDS = [1] * _TWISTER_WORDS
 
 
 class Stream(NamedTuple):
@@ -32,14 +38,35 @@ def _python_stream(generator: Any) -> Stream:
 
 
 def _legacy_numpy_stream(generator: Any) -> Stream:
+    """get_state() takes longer than a small batch does, so the usual generator's memory is copied instead."""
+
+    def memory() -> Any:
+        bits = generator._bit_generator  # The program may replace it.
+        return type(bits) is numpy.random.MT19937 and _TwisterMemory.from_address(bits.ctypes.state_address)
+
     def get() -> Any:
-        state = generator.get_state(legacy=False)
-        if "key" in state["state"]:
-            # set_state() reads a list ten times as fast as an array.
-            state["state"]["key"] = state["state"]["key"].tolist()
+        if not (twister := memory()):
+            return generator.get_state(legacy=False)
+        # Normal deviates are made in pairs. One that comes without moving the twister was left from a pair.
+        before, deviate = twister.raw, generator.standard_normal()
+        state = (before, True, deviate) if twister.raw == before else (before, False, 0.0)
+        set_state(state)
         return state
 
-    return Stream(get, generator.set_state, lambda seed: generator.seed(seed % 2**32))
+    def set_state(state: Any) -> None:
+        if isinstance(state, dict):
+            generator.set_state(state)
+        else:
+            generator.set_state(("MT19937", _ANY_WORDS, 0, *state[1:]))
+            memory().raw = state[0]
+
+    def seed(number: int) -> None:
+        if (kind := type(generator._bit_generator)) is numpy.random.MT19937:
+            generator.seed(number % 2**32)
+        else:
+            generator.set_state(kind(number).state)
+
+    return Stream(get, set_state, seed)
 
 
 def _numpy_stream(bits: Any) -> Stream:
@@ -56,7 +83,7 @@ def _torch_stream(generator: Any) -> Stream:
 # Not torch.manual_seed(), which would seed the devices' generators as well.
 GLOBAL_STREAMS = [_python_stream(random), _torch_stream(torch.default_generator)]
 if numpy:
-    GLOBAL_STREAMS.append(_legacy_numpy_stream(numpy.random))
+    GLOBAL_STREAMS.append(_legacy_numpy_stream(numpy.random.random.__self__))
 
 
 def stream_of(thing: Any) -> Stream | None:
@@ -72,13 +99,25 @@ def stream_of(thing: Any) -> Stream | None:
         return _numpy_stream(thing.bit_generator)
     if issubclass(kind, numpy.random.BitGenerator):
         return _numpy_stream(thing)
-    if kind is numpy.random.RandomState and thing.get_state(legacy=False)["bit_generator"] == "MT19937":
+    if kind is numpy.random.RandomState:
         return _legacy_numpy_stream(thing)
     return None
 
 
 def fingerprint(state: Any) -> bytes:
     return bytes(state.tolist()) if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two states of one stream are equal."""
+    if isinstance(first, torch.Tensor):
+        return bool(torch.equal(first, second))
+    return first == second if isinstance(first, tuple) else fingerprint(first) == fingerprint(second)
+
+
+def may_borrow() -> bool:
+    """Any other thread would change the program's generators while the main one draws from them."""
+    return threading.get_ident() == threading.main_thread().ident
 
 
 def _hash(data: bytes) -> int:

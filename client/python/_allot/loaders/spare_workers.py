@@ -7,16 +7,16 @@ dataset's exception is thus raised by the dataset itself.
 
 from __future__ import annotations
 
-import math
 import multiprocessing
 import time
 from typing import Any
 
+import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from _allot.loaders import batches, seeds, stock
 from _allot.loaders.epoch import Epoch, Task
-from _allot.loaders.pool import Pool, Worker, WorkerError
+from _allot.loaders.pool import SHORT_PATIENCE_SECONDS, Pool, Worker, WorkerError
 from _allot.loaders.tuner import Tuner
 
 _WORTH_WORKERS_SECONDS = 0.3  # of loading, still to be done in the epoch
@@ -24,6 +24,8 @@ _LEAST_PATIENCE_SECONDS = 10
 _PATIENCE_IN_BATCHES = 50
 _MOST_SETBACKS = 3  # with fewer than _FORGIVEN_AFTER batches between them
 _FORGIVEN_AFTER = 100
+
+SHARED_GENERATORS = "it is read on a thread that shares its random generators with the main one"
 
 
 class _Setbacks:
@@ -38,24 +40,29 @@ class _Setbacks:
 
 
 class SpareWorkersEpoch(Epoch):
+    _unpickle = staticmethod(batches.unpack_private)
+
     def __init__(self, loader: Any, tuner: Tuner) -> None:
         super().__init__(loader, tuner)
-        self._inventory = tuner.inventory(loader)
+        self._dataset, self._collate = loader.dataset, loader.collate_fn
+        self._batched = loader.batch_sampler is not None
+        self._only_copies = _only_copies(self._dataset, self._collate)
+        self._inventory = tuner.inventory(self._dataset, self._collate)
         self._watching = True
         self._changes, self._failures = _Setbacks(), _Setbacks()
         self._loaded_here = 0
         self._seconds_here = self._longest = 0.0
         self._trial: tuple[Task, bytes, float] | None = None  # with the digest that it must have, and when
-        try:
-            self._length: float = len(self)
-        except (TypeError, NotImplementedError):
-            self._length = math.inf
 
     def _adjust(self) -> None:
-        # Whether this goes on must not depend on timing, since it decides which generators are seeded.
-        if self._watching and self._inventory.changed():
+        if self._pool and not self._pool.is_ours():
             self._leave_pool()
-            self._inventory = self._tuner.inventory(self._loader)
+        if not seeds.may_borrow():
+            self._keep(SHARED_GENERATORS)
+        # The watch decides which generators are seeded. So unless none is, it must not depend on timing.
+        elif self._watching and (self._pool or not self._only_copies) and self._inventory.changed():
+            self._leave_pool()
+            self._inventory = self._tuner.inventory(self._dataset, self._collate)
             if self._inventory.handle:
                 self._keep(f"its dataset holds an open {self._inventory.handle}")
             if self._changes.too_many(self._delivered):
@@ -74,15 +81,14 @@ class SpareWorkersEpoch(Epoch):
     def _wants_workers(self) -> bool:
         if not self._tuner.count or not self._loaded_here:
             return False
-        # A program that left the last epoch early may do so again. Once it is past that, anything goes.
-        last = self._tuner.last_length
-        expected = last if last >= self._delivered else min(self._length, 2 * self._delivered)
-        return (expected - self._delivered) * self._seconds_here / self._loaded_here > _WORTH_WORKERS_SECONDS
+        return self._batches_left() * self._seconds_here / self._loaded_here > _WORTH_WORKERS_SECONDS
 
     def _resize(self, count: int) -> None:
         if not self._pool:
+            if self._only_copies:
+                self._inventory = self._tuner.inventory(self._dataset, self._collate)
             # Any other start method would run the script again, which need not be written to allow that.
-            recipe = self._tuner.recipe(self._loader, self._inventory)
+            recipe = self._tuner.recipe(self._loader, self._inventory)._replace(collate=self._collate)
             self._pool = Pool(recipe, multiprocessing.get_context("fork"), self._seed)
         if count != self._pool.count:
             self._pool.resize(count)
@@ -120,18 +126,22 @@ class SpareWorkersEpoch(Epoch):
             self._finish()
 
     def _load_here(self, task: Task) -> Any:
-        loader = self._loader
-        streams = [] if _only_copies(loader.dataset, loader.collate_fn) else self._inventory.streams
-        batched = loader.batch_sampler is not None
+        if self._only_copies or not seeds.may_borrow():
+            return self._load_and_time(task)
+        streams = self._inventory.streams
         programs = seeds.save(streams)
         try:
             seeds.seed_all(streams, task.seed)
-            with batches.one_thread():
-                start = time.monotonic()
-                batch = loader.collate_fn(stock.fetch(loader.dataset, batched, task.draw.indices))
-                seconds = time.monotonic() - start
+            if self._tuner.kept:  # No worker will make up for the threads, or has to get the same sums.
+                return self._load_and_time(task)
+            return batches.on_one_thread(self._load_and_time, task)
         finally:
             seeds.restore(streams, programs)
+
+    def _load_and_time(self, task: Task) -> Any:
+        start = time.monotonic()
+        batch = self._collate(stock.fetch(self._dataset, self._batched, task.draw.indices))
+        seconds = time.monotonic() - start
         self._times.blocked += seconds
         self._times.loading = self._times.computing = seconds
         self._loaded_here += 1
@@ -173,7 +183,7 @@ class SpareWorkersEpoch(Epoch):
         return max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_BATCHES * self._longest)
 
     def _set_back(self, cause: str) -> None:
-        self._leave_pool(patience=1)
+        self._dismiss_workers()
         if not self._tuner.verified or self._failures.too_many(self._delivered):
             self._keep(f"it cannot be loaded in a worker ({cause})")
 
@@ -181,18 +191,19 @@ class SpareWorkersEpoch(Epoch):
         self._leave_pool()
         self._tuner.keep(self._loader, reason)
 
+    def _dismiss_workers(self) -> None:
+        self._leave_pool(patience=SHORT_PATIENCE_SECONDS)
+
     def _leave_pool(self, **patience: float) -> None:
         pool, self._pool, self._trial = self._pool, None, None
-        self._ordered.clear()
-        self._held = 0
-        for task in self._tasks:
-            task.worker = task.reply = task.pinned = None
+        self._forget_orders()
         if pool:
             pool.close(**patience)
 
 
 def _only_copies(dataset: Any, collate: Any) -> bool:
-    """A short cut for the cheapest batches, beside which seeding would take long."""
+    """Whether loading runs none of the program's code, so that neither seeds nor threads can matter."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    return collate is default_collate and type(dataset) in (TensorDataset, list)
+    plain = type(dataset) in (TensorDataset, list, torch.Tensor, seeds.numpy and seeds.numpy.ndarray)
+    return plain and collate is default_collate

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import pickle
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
+from torch.autograd.profiler import record_function
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from _allot.loaders import meter
 from _allot.native import follower
@@ -19,6 +22,14 @@ from _allot.native import follower
 OLDEST_RELEASE = (1, 13)
 
 iterate: Callable[[Any], Any] = DataLoader.__iter__
+_next_unmeasured = _SingleProcessDataLoaderIter._next_data
+_is_profiling = torch.autograd._profiler_enabled
+_NO_LABEL = contextlib.nullcontext()
+
+
+def profiler_label() -> Any:
+    """Profilers know a loader by how this begins. Without one it is left out, since it is slow."""
+    return record_function("enumerate(DataLoader)#TunedIter.__next__") if _is_profiling() else _NO_LABEL
 
 
 def has_own_iterator(loader: Any) -> bool:
@@ -64,13 +75,15 @@ def describe(failure: Any) -> str:
     return str(next((line for line in reversed(lines) if line.partition(":")[0].endswith(name)), name))
 
 
+def storage_of(tensor: Any) -> Any:
+    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
+
+
 def storage_bytes(tensor: Any) -> int:
     """A worker moves a tensor's whole storage to shared memory, however little of it the tensor shows."""
     if tensor.layout != torch.strided:
         return 0  # Its parts are pickled, and so weighed, one by one.
-    return int(
-        (tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()).nbytes()
-    )
+    return int(storage_of(tensor).nbytes())
 
 
 def resume(loader: Any, first: Any, rest: Iterator[Any], generator: Any) -> Any:
@@ -91,10 +104,11 @@ def resume(loader: Any, first: Any, rest: Iterator[Any], generator: Any) -> Any:
 
 
 class Pinner:
-    """Pins batches on a thread of its own, by passing each through a loader that has no workers."""
+    """Pins batches by passing each through a loader that has no workers."""
 
     def __init__(self, loader: Any) -> None:
         self._batch: list[Any] = [None]
+        self._lock = threading.Lock()
         self._loader = iterate(
             DataLoader(
                 self._batch,
@@ -109,20 +123,19 @@ class Pinner:
         self._thread = ThreadPoolExecutor(1, "pt_data_pin", _enter_pinning_thread, (_use_present_device(),))
 
     def pin(self, batch: Any) -> Any:
-        return self._thread.submit(self._pin, batch).result()
+        with self._lock:
+            self._batch[0] = batch
+            try:
+                return _next_unmeasured(self._loader)
+            finally:
+                self._batch[0] = None
 
-    def unpack_and_pin(self, packed: bytes) -> Future[Any]:
-        return self._thread.submit(lambda: self._pin(pickle.loads(packed)))
+    def unpack_and_pin(self, unpack: Callable[[bytes], Any], packed: bytes) -> Future[Any]:
+        """Does both on a thread of its own."""
+        return self._thread.submit(lambda: self.pin(unpack(packed)))
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
-
-    def _pin(self, batch: Any) -> Any:
-        self._batch[0] = batch
-        try:
-            return next(self._loader)
-        finally:
-            self._batch[0] = None
 
 
 def _enter_pinning_thread(use_device: Callable[[], object]) -> None:

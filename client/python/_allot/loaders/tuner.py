@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ def say_kept(loader: Any, reason: str) -> None:
 
 class Tuner:
     def __init__(self, loader: Any) -> None:
+        self.loader = weakref.ref(loader)
         self.own: int = loader.num_workers
         self.depth: int = loader.prefetch_factor or _USUAL_DEPTH  # batches that a worker is ahead
         self.policy = Policy(self.own)
@@ -43,11 +45,16 @@ class Tuner:
         self.most = max(self.own, WORKERS_PER_CPU * (os.cpu_count() or 1))
         self.last_length = 0  # batches that the program took in the last epoch
         self.batch_bytes = 0
+        self.batch_seconds = self.start_seconds = 0.0  # what a worker has lately taken for each
         self.persistent: tuple[Pool, Inventory] | None = None
         self.last_epoch: Any = None  # a weak reference
         self._worker_bytes = _LEAST_WORKER_BYTES
         self._inventory: Inventory | None = None
         self._collate: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its loader holds it. A copy of that holds None instead, and can be unpickled without allot."""
+        return type(None), ()
 
     @property
     def count(self) -> int:
@@ -58,10 +65,10 @@ class Tuner:
             self.kept = True
             say_kept(loader, reason)
 
-    def inventory(self, loader: Any) -> Inventory:
-        """Of the dataset and collate_fn, as they are now."""
-        if not self._inventory or self._collate is not loader.collate_fn or self._inventory.changed():
-            self._inventory, self._collate = Inventory(loader.dataset, loader.collate_fn), loader.collate_fn
+    def inventory(self, dataset: Any, collate: Any) -> Inventory:
+        """Of both as they are now."""
+        if not self._inventory or self._collate is not collate or self._inventory.changed():
+            self._inventory, self._collate = Inventory(dataset, collate), collate
         return self._inventory
 
     def recipe(self, loader: Any, inventory: Inventory | None) -> Recipe:
@@ -69,6 +76,7 @@ class Tuner:
         return Recipe(loader.dataset, batched, loader.collate_fn, loader.worker_init_fn, self.most, inventory)
 
     def weigh(self, reply: Reply) -> None:
+        self.batch_seconds += (reply.loading - self.batch_seconds) * (0.1 if self.batch_seconds else 1)
         self.batch_bytes = max(self.batch_bytes, reply.batch_bytes)
         self._worker_bytes = max(_LEAST_WORKER_BYTES, reply.worker_bytes + self.depth * len(reply.packed))
 

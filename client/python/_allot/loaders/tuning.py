@@ -6,15 +6,14 @@ import functools
 import multiprocessing
 import re
 import sys
-import threading
 import weakref
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, MapDataPipe, get_worker_info
 
-from _allot.loaders import meter, own_workers, stock
-from _allot.loaders.spare_workers import SpareWorkersEpoch
+from _allot.loaders import meter, own_workers, seeds, stock
+from _allot.loaders.spare_workers import SHARED_GENERATORS, SpareWorkersEpoch
 from _allot.loaders.tuner import Tuner, say_kept
 
 # These replace the loader that they are given with one of their own making, for the same dataset.
@@ -22,7 +21,6 @@ _REBUILDERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning
 
 _all = False
 _chosen: dict[int, object] = {}  # the ids of the loaders given to tune_one(), and of their datasets
-_tuners: dict[int, Tuner] = {}  # by the loader's id. A loader is not touched, so it pickles as before.
 
 
 def tune_all() -> None:
@@ -55,12 +53,15 @@ def _iterate(loader: Any) -> Any:
     if reason := _reason_to_keep(loader):
         say_kept(loader, reason)
         return stock.iterate(loader)
-    tuner = _tuners.get(id(loader))
-    if not tuner:
-        weakref.finalize(loader, _tuners.pop, id(loader), None).atexit = False
-    if not tuner or tuner.own != loader.num_workers:
-        tuner = _tuners[id(loader)] = Tuner(loader)
-    if not tuner.unfit and not tuner.persistent and (handle := tuner.inventory(loader).handle):
+    # A table of tuners would keep a loader alive for ever if its dataset or collate_fn refers to it.
+    tuner = vars(loader).get("_allot_tuner")
+    if not tuner or tuner.loader() is not loader or tuner.own != loader.num_workers:
+        tuner = vars(loader)["_allot_tuner"] = Tuner(loader)
+    if (
+        not tuner.unfit
+        and not tuner.persistent
+        and (handle := tuner.inventory(loader.dataset, loader.collate_fn).handle)
+    ):
         tuner.keep(loader, f"its dataset holds an open {handle}")
         tuner.unfit = True
     if tuner.unfit:
@@ -88,6 +89,8 @@ def _reason_to_keep(loader: Any) -> str | None:
         return "a daemonic process cannot start workers"
     if not loader.num_workers and loader.timeout:
         return "a timeout needs workers"
-    if not loader.num_workers and threading.current_thread() is not threading.main_thread():
-        return "it is read on a thread that shares its random generators with the main one"
+    if not loader.num_workers and not seeds.may_borrow():
+        return SHARED_GENERATORS
+    if loader.generator is not None and loader.generator.device.type != "cpu":
+        return "its generator is on a device"
     return None

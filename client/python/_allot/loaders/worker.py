@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import gc
 import os
 import pickle
 import queue
 import signal
+import sys
 import threading
 import time
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from _allot.loaders import batches, files, room, seeds, stock
 from _allot.loaders.inventory import Inventory
 
 STARTED = -1  # the ticket of a worker's first reply, which answers no order
+HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # blocked from a fork until the worker has its own handlers
 _WEIGH_EVERY_SECONDS = 2
 
 
@@ -33,6 +36,18 @@ class Recipe(NamedTuple):
     most_workers: int
     # Only for a loader that has no workers of its own. Its dataset must not notice the move, nor change.
     inventory: Inventory | None
+
+
+class Birth(NamedTuple):
+    """What differs from worker to worker."""
+
+    number: int
+    seed: int
+    time: float
+    # The rest is for a forked worker.
+    parent: int = 0
+    positions: Mapping[int, int] = {}
+    pipes: Mapping[int, int] = {}
 
 
 class Order(NamedTuple):
@@ -55,28 +70,38 @@ class Reply(NamedTuple):
     queued: float = 0
 
 
-def run(recipe: Recipe, number: int, seed: int, connection: Connection, positions: dict[int, int]) -> None:
-    parent = os.getppid()
+def run(recipe: Recipe, birth: Birth, connection: Connection) -> None:
+    gc.freeze()  # The program's garbage is not a worker's to finalize: it may be a file, or on a device.
+    parent = birth.parent or os.getppid()
     # The program's handlers are meant for the program, and Ctrl-C reaches it without a worker's help.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.set_wakeup_fd(-1)
-    # A reply may be larger than the socket's buffer, and must not hold up the next batch.
+    # multiprocessing reports through this hook that the loop has stopped fetching a batch's shared memory.
+    sys.excepthook = lambda *_: None
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD_SIGNALS)
+    # An order or a reply may be larger than the socket's buffer, and must hold up neither side.
+    inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
     outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    listener = threading.Thread(target=_listen, args=(inbox, connection, parent), daemon=True)
+    listener.start()
     threading.Thread(target=_send, args=(outbox, connection), daemon=True).start()
 
-    worker = _Worker(recipe, number)
-    outbox.put(_dumps(worker.start(seed, positions)))
-    orders: collections.deque[Order] = collections.deque()
-    with contextlib.suppress(EOFError, ConnectionError):
+    worker = _Worker(recipe, birth.number)
+    outbox.put(_dumps(worker.start(birth)))
+    # Once it is told to stop, nobody wants the batches that are still on order.
+    while (order := inbox.get()) and listener.is_alive():
+        outbox.put(_dumps(worker.serve(order)))
+
+
+def _listen(inbox: queue.SimpleQueue[Order | None], connection: Connection, parent: int) -> None:
+    with contextlib.suppress(EOFError, OSError):
         while os.getppid() == parent:
-            # It reads ahead, so that it stops without first loading batches that nobody wants.
-            while connection.poll(0 if orders else 1):
+            if connection.poll(1):
                 if (order := connection.recv()) is None:
-                    return
-                orders.append(order)
-            if orders:
-                outbox.put(_dumps(worker.serve(orders.popleft())))
+                    break
+                inbox.put(order)
+    inbox.put(None)
 
 
 def _send(outbox: queue.SimpleQueue[bytes], connection: Connection) -> None:
@@ -108,11 +133,12 @@ class _Worker:
         self._failure: Any = None
         self._bytes, self._weighed_at = 0, -float("inf")
 
-    def start(self, seed: int, positions: dict[int, int]) -> Reply:
-        recipe = self._recipe
+    def start(self, birth: Birth) -> Reply:
+        recipe, seed = self._recipe, birth.seed
         try:
             stock.enter_worker()
-            files.reopen(positions)
+            files.reopen(birth.positions)
+            files.let_go(birth.pipes)
             if not recipe.inventory:
                 self._show_info(seed + self._number)
                 seeds.seed_all(self._streams, seed + self._number)
@@ -123,7 +149,7 @@ class _Worker:
             self._streams = (recipe.inventory or Inventory(recipe.dataset, recipe.collate)).streams
         except Exception:
             self._failure = stock.wrap_exception(self._number)
-        return Reply(STARTED, self._failure)
+        return Reply(STARTED, self._failure, loading=time.monotonic() - birth.time)
 
     def serve(self, order: Order) -> Reply:
         if self._failure:
@@ -131,8 +157,7 @@ class _Worker:
         start, computed, queued = time.monotonic(), time.process_time(), _seconds_queued()
         packed, digest = b"", b""
         try:
-            with batches.one_thread() if self._recipe.inventory else contextlib.nullcontext():
-                batch = self._load(order)
+            batch = batches.on_one_thread(self._load, order) if self._recipe.inventory else self._load(order)
             if order.digest:
                 digest, size = batches.digest(batch)
             if order.deliver:
