@@ -237,6 +237,7 @@ def test_slurms_variables_alone_make_an_ordinary_job(slurm):
     job = slurm.start("allot", "run", *SHOW_COUNT, env=left_over, user=USER1)
     assert counts(job, 1) == ["2"]
     assert [member["home"] for member in members("n1")] == [HOMES[0]]
+    job.stdin.close()
 
 
 @contextlib.contextmanager
