@@ -71,6 +71,17 @@ def test_a_loader_that_cannot_be_tuned_is_left_to_pytorch(counts, capsys, datase
     said_once(capsys, 2, reason)
 
 
+def test_a_subclass_that_builds_its_iterator_itself_is_told_once(capsys):
+    class Stateful(DataLoader):
+        def __iter__(self):
+            return self._get_iterator()
+
+    assert len(list(Stateful(Samples(16), 4))) == 4 and capsys.readouterr().err == ""
+    seen, _ = train(allot.tune_loader(Stateful(Samples(16), 4, num_workers=1)))
+    assert seen == train(DataLoader(Samples(16), 4, num_workers=1))[0]
+    said_once(capsys, 1, "Stateful has an iterator of its own")
+
+
 def test_a_sampler_that_can_be_read_once_loses_nothing_in_the_trial(capsys):
     assert [batch[0].item() for batch in tuned(ById(), 1, 1, sampler=iter(range(5)))] == list(range(5))
     said_once(capsys, 1, "which worker")

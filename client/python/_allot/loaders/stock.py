@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -14,7 +16,7 @@ from torch._utils import ExceptionWrapper
 from torch.autograd.profiler import record_function
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
-from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _SingleProcessDataLoaderIter
 
 from _allot.loaders import meter
 from _allot.native import follower
@@ -37,6 +39,23 @@ def has_own_iterator(loader: Any) -> bool:
         getattr(type(loader), name) is not getattr(DataLoader, name)
         for name in ("_get_iterator", "_index_sampler", "_auto_collation")
     )
+
+
+def watch_for_bypass(report: Callable[[Any], None]) -> None:
+    """Reports each loader for which one of PyTorch's iterators is built other than by DataLoader.__iter__."""
+
+    class Dataset:
+        """An iterator's constructor sets this. A wrapper around that would show in PyTorch's warnings."""
+
+        def __set__(self, iterator: Any, dataset: Any) -> None:
+            vars(iterator)["_dataset"] = dataset
+            caller = sys._getframe(1)
+            if isinstance(loader := caller.f_locals.get("loader"), DataLoader) and not any(
+                frame.f_code is iterate.__code__ for frame, _ in traceback.walk_stack(caller)
+            ):
+                report(loader)
+
+    _BaseDataLoaderIter._dataset = Dataset()
 
 
 def fetch(dataset: Any, batched: bool, indices: Any) -> Any:

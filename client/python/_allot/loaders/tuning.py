@@ -46,7 +46,16 @@ def _stand_in() -> None:
         chosen = _all or id(loader) in _chosen or (caller in _REBUILDERS and id(loader.dataset) in _chosen)
         return _iterate(loader) if chosen and not get_worker_info() else stock.iterate(loader)
 
+    def bypassed(loader: Any) -> None:
+        if (_all or id(loader) in _chosen) and not get_worker_info():
+            say_kept(loader, _own_iterator(loader))
+
     DataLoader.__iter__ = iterate
+    stock.watch_for_bypass(bypassed)
+
+
+def _own_iterator(loader: Any) -> str:
+    return f"{type(loader).__name__} has an iterator of its own"
 
 
 def _iterate(loader: Any) -> Any:
@@ -82,7 +91,7 @@ def _reason_to_keep(loader: Any) -> str | None:
     if isinstance(loader.dataset, MapDataPipe):
         return "a DataPipe divides its samples by the number of workers"
     if stock.has_own_iterator(loader):
-        return f"{type(loader).__name__} has an iterator of its own"
+        return _own_iterator(loader)
     if not getattr(loader, "in_order", True):
         return "it asks for in_order=False"
     if multiprocessing.current_process().daemon:
