@@ -15,25 +15,25 @@
 
 enum { MAX_DIVISOR = 1024, MAX_FILE_SIZE = 1 << 20 };
 
-/* Each returns NULL, or what the value should have been. */
+/* Each returns null, or what the value should have been. */
 static const char *set_divisor(struct config *config, char *value)
 {
     long divisor = text_number(value, MAX_DIVISOR);
     config->divisor = divisor;
     config->divisor_set = true;
-    return divisor >= 1 ? NULL : "a whole number from 1 to 1024";
+    return divisor >= 1 ? nullptr : "a whole number from 1 to 1024";
 }
 
 static const char *set_reserved(struct config *config, char *value)
 {
     bool valid = strcasecmp(value, "none") == 0 || cpuset_parse(&config->reserved, value) == 0;
-    return valid ? NULL : "none, or a list of CPUs below 4096, such as 0-3,48";
+    return valid ? nullptr : "none, or a list of CPUs below 4096, such as 0-3,48";
 }
 
 static const char *set_devices(struct config *config, char *value)
 {
     config->devices = (int)text_number(value, MAX_DEVICES);
-    return config->devices >= 0 || strcasecmp(value, "auto") == 0 ? NULL
+    return config->devices >= 0 || strcasecmp(value, "auto") == 0 ? nullptr
                                                                   : "auto, or a whole number from 0 to 128";
 }
 
@@ -52,9 +52,9 @@ static const char *set_device_ids(struct config *config, char *value)
         if (!is_pci_id(id) || id[4] != ':' || !(strcmp(id + 5, "*") == 0 || (is_pci_id(id + 5) && !id[9])))
             return "PCI ids as `lspci -n` shows them, such as 1e36:c033 or 1e36:*";
         config->further_ids[config->further_count++] = (struct pci_id){
-            strtol(id, NULL, 16), id[5] == '*' ? ANY_MODEL : (int32_t)strtol(id + 5, NULL, 16)};
+            strtol(id, nullptr, 16), id[5] == '*' ? ANY_MODEL : (int32_t)strtol(id + 5, nullptr, 16)};
     }
-    return NULL;
+    return nullptr;
 }
 
 static const char *set_lending(struct config *config, char *value)
@@ -63,7 +63,7 @@ static const char *set_lending(struct config *config, char *value)
     for (size_t i = 0; i < sizeof words / sizeof *words; i++) {
         if (strcasecmp(value, words[i]) == 0) {
             config->lending = i % 2;
-            return NULL;
+            return nullptr;
         }
     }
     return "yes or no";
@@ -89,14 +89,14 @@ struct parser {
 #define REFUSE(parser, ...)                                                                                  \
     (snprintf((parser)->cause, sizeof(parser)->cause, __VA_ARGS__), (parser)->error_line = (parser)->line, 0)
 
-/* What is wrong with a line that would be read only in part, or not as it looks, or NULL. `length` leaves out
+/* What is wrong with a line that would be read only in part, or not as it looks, or null. `length` leaves out
  * its comment. */
 static const char *line_fault(const char *line, size_t length)
 {
-    const char *section_end = *line == '[' ? memchr(line, ']', length) : NULL;
+    const char *section_end = *line == '[' ? memchr(line, ']', length) : nullptr;
     if (section_end)
         return strchr("#;\r\n", section_end[1 + strspn(section_end + 1, " \t")])
-                   ? NULL
+                   ? nullptr
                    : "a section's name needs a line of its own";
     if (memchr(line, ';', length))
         return "a value cannot hold \";\": separate its entries with commas, and start a comment with #";
@@ -106,7 +106,7 @@ static const char *line_fault(const char *line, size_t length)
     for (size_t i = 0; i < length; i++)
         if (!isascii(line[i]))
             return "the setting holds a character that is not ASCII, such as a no-break space or a long dash";
-    return NULL;
+    return nullptr;
 }
 
 /* Feeds inih a line at a time, less its comment and its indentation, which inih would read as the
@@ -115,7 +115,7 @@ static char *next_line(char *line, int size, void *stream)
 {
     struct parser *parser = stream;
     if (!*parser->rest || parser->error_line)
-        return NULL;
+        return nullptr;
     const char *start = parser->rest + strspn(parser->rest, " \t");
     size_t length = *start == ';' ? 0 : strcspn(start, "#\r\n");
     parser->rest = start + strcspn(start, "\r\n");
@@ -128,7 +128,7 @@ static char *next_line(char *line, int size, void *stream)
         (void)REFUSE(parser, "the line is longer than %d characters", size - 1);
     else
         *(char *)mempcpy(line, start, length) = '\0';
-    return parser->error_line ? NULL : line;
+    return parser->error_line ? nullptr : line;
 }
 
 static char *unquoted(char *value)
@@ -140,9 +140,9 @@ static char *unquoted(char *value)
     return value + 1;
 }
 
-static int on_setting(void *user, const char *section, const char *name, const char *value)
+/* Sections only help the reader of the file. */
+static int on_setting(void *user, [[maybe_unused]] const char *section, const char *name, const char *value)
 {
-    (void)section; /* sections only help the reader */
     struct parser *parser = user;
     size_t i = 0;
     while (i < SETTING_COUNT && strcasecmp(settings[i].name, name) != 0)

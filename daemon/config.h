@@ -18,7 +18,7 @@ struct config {
     bool lending;
 };
 
-/* Reads `path`, or DEFAULT_CONFIG if that is NULL and the file exists. On failure `config` is untouched and
+/* Reads `path`, or DEFAULT_CONFIG if that is null and the file exists. On failure `config` is untouched and
  * `error` names the file, the line and the cause. */
 bool config_load(struct config *config, const char *path, char error[ERROR_SIZE]);
 

@@ -41,5 +41,5 @@ void log_member(const char *event, pid_t pid, uid_t uid, const char *job, unsign
     if (on_journal())
         sd_journal_send("MESSAGE=%d of job %s %s, budget %u", pid, job, event, budget, "PRIORITY=%d",
                         LOG_INFO, "ALLOT_EVENT=%s", event, "ALLOT_PID=%d", pid, "ALLOT_UID=%u", uid,
-                        "ALLOT_JOB=%s", job, "ALLOT_BUDGET=%u", budget, NULL);
+                        "ALLOT_JOB=%s", job, "ALLOT_BUDGET=%u", budget, nullptr);
 }

@@ -4,7 +4,7 @@
 #include <sys/types.h>
 #include <syslog.h>
 
-void log_line(int priority, const char *format, ...) __attribute__((format(printf, 2, 3)));
+[[gnu::format(printf, 2, 3)]] void log_line(int priority, const char *format, ...);
 
 /* A member has joined or left. Only the journal gets these. */
 void log_member(const char *event, pid_t pid, uid_t uid, const char *job, unsigned budget);

@@ -33,15 +33,15 @@ static unsigned number_option(const char *flag, long maximum)
 static struct options read_options(int argc, char **argv, struct machine *machine)
 {
     static const struct option known[] = {
-        {"socket", required_argument, NULL, 's'},   {"config", required_argument, NULL, 'c'},
-        {"topology", required_argument, NULL, 't'}, {"idle-exit", required_argument, NULL, 'i'},
-        {"ranks", required_argument, NULL, 'r'},    {"check", no_argument, NULL, 'k'},
-        {"plan", no_argument, NULL, 'p'},           {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'v'},        {NULL},
+        {"socket", required_argument, nullptr, 's'},   {"config", required_argument, nullptr, 'c'},
+        {"topology", required_argument, nullptr, 't'}, {"idle-exit", required_argument, nullptr, 'i'},
+        {"ranks", required_argument, nullptr, 'r'},    {"check", no_argument, nullptr, 'k'},
+        {"plan", no_argument, nullptr, 'p'},           {"help", no_argument, nullptr, 'h'},
+        {"version", no_argument, nullptr, 'v'},        {nullptr},
     };
-    struct options options = {0};
+    struct options options = {};
     for (int option, at = optind; at < argc; at = optind) {
-        switch (option = getopt_long(argc, argv, "+:h", known, NULL)) {
+        switch (option = getopt_long(argc, argv, "+:h", known, nullptr)) {
         case 's':
             options.socket = optarg;
             break;
@@ -83,7 +83,7 @@ static int print_plan(struct ledger *ledger, unsigned ranks)
     request.kind = REQUEST_RUN;
     request.ranks = (int)(ranks ? ranks : at_least_one(ledger->machine.node->device_count));
     snprintf(request.name, sizeof request.name, "plan");
-    struct process *launcher = process_new(ledger, 0, 0, &(struct process_stat){0}, &request);
+    struct process *launcher = process_new(ledger, 0, 0, &(struct process_stat){}, &request);
     trial_begin(ledger, launcher);
     struct viewer viewer = viewer_of(0);
     size_t count;

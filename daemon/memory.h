@@ -22,7 +22,7 @@ static inline void *must_allocate(size_t count, size_t size)
 #define RESERVE(array, capacity, count)                                                                      \
     do {                                                                                                     \
         if (!(array) || (count) > (capacity)) {                                                              \
-            (capacity) = (count)*2 + 16;                                                                     \
+            (capacity) = (count) * 2 + 16;                                                                   \
             (array) = must(realloc(array, (capacity) * sizeof *(array)));                                    \
         }                                                                                                    \
     } while (0)

@@ -4,13 +4,9 @@ policy_library = static_library('policy', 'policy/activity.c',
   dependencies: common)
 policy = declare_dependency(link_with: policy_library, dependencies: common)
 
-interfaces = custom_target('interfaces', output: 'interfaces.h', capture: true,
-  input: ['../proto/io.allot.Broker.varlink', '../proto/org.varlink.service.varlink'],
-  command: [find_program('embed-interfaces'), '@INPUT@'])
-
 daemon_dependencies = [policy, dependency('libuv', version: '>=1.40'), dependency('libsystemd', version: '>=247'),
   dependency('hwloc', version: '>=2.4'), dependency('inih'), cc.find_library('m')]
-daemon_library = static_library('daemon', interfaces, 'config.c', 'log.c',
+daemon_library = static_library('daemon', 'config.c', 'log.c',
   'node/breakdown.c', 'node/cpu_load.c', 'node/discovery.c', 'node/machine.c', 'node/masks.c',
   'node/meter.c', 'node/topology.c',
   'ledger/admission.c', 'ledger/caps.c', 'ledger/ledger.c', 'ledger/members.c', 'ledger/restore.c',

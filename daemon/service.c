@@ -38,9 +38,8 @@ static void notify_status(uv_timer_t *timer)
                ledger->machine.node->processors, ledger->machine.node->device_count);
 }
 
-static void on_watchdog(uv_timer_t *timer)
+static void on_watchdog(uv_timer_t *)
 {
-    (void)timer;
     sd_notify(0, "WATCHDOG=1");
 }
 
@@ -145,7 +144,7 @@ static int open_socket_and_store(struct service *service, const char *path)
     service->owns_socket = sd_listen_fds(true) < 1;
     if (service->owns_socket && choose_address(service, path) < 0)
         return -1;
-    if (!service->owns_socket && (sd_is_socket_unix(SD_LISTEN_FDS_START, SOCK_STREAM, 1, NULL, 0) <= 0 ||
+    if (!service->owns_socket && (sd_is_socket_unix(SD_LISTEN_FDS_START, SOCK_STREAM, 1, nullptr, 0) <= 0 ||
                                   getsockname(SD_LISTEN_FDS_START, (struct sockaddr *)&service->address,
                                               &(socklen_t){sizeof service->address - 1}) < 0 ||
                                   !*service->address.sun_path)) {
@@ -207,11 +206,10 @@ static void start_handles(struct service *service, uv_loop_t *loop)
         uv_timer_start(&service->watchdog, on_watchdog, 0, at_least_one(microseconds / 2000));
 }
 
-static void close_handle(uv_handle_t *handle, void *unused)
+static void close_handle(uv_handle_t *handle, void *)
 {
-    (void)unused;
     if (!uv_is_closing(handle))
-        uv_close(handle, NULL);
+        uv_close(handle, nullptr);
 }
 
 int service_run(struct broker *broker, const char *socket_path, unsigned idle_seconds)
@@ -248,10 +246,10 @@ int service_run(struct broker *broker, const char *socket_path, unsigned idle_se
     sd_notify(0, "STOPPING=1");
     if (service.owns_socket && has_its_socket(&service))
         unlink(broker->socket_path);
-    broker->socket_path = NULL;
+    broker->socket_path = nullptr;
     server_stop(&broker->server);
     monitor_stop(&broker->monitor);
-    uv_walk(loop, close_handle, NULL);
+    uv_walk(loop, close_handle, nullptr);
     uv_run(loop, UV_RUN_DEFAULT);
     uv_loop_close(loop);
     store_close(&ledger->store);

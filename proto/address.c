@@ -101,7 +101,7 @@ static int connect_by_deadline(const struct varlink_client *client, const struct
             return -errno;
         if (client->deadline && clock_now() >= client->deadline)
             return -ETIMEDOUT;
-        nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, nullptr);
     }
     return trusted(client->socket, address->sun_path) ? 0 : -EPERM;
 }

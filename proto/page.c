@@ -12,9 +12,9 @@
 #include "common/sys/file.h"
 #include "common/sys/text.h"
 
-_Static_assert(sizeof(struct grant_page) <= PAGE_BYTES, "a grant fits its page");
-_Static_assert(offsetof(struct grant_page, placements) == 128, "the gap fills two cache lines");
-_Static_assert(sizeof(struct report) <= PIPE_BUF, "a report is written atomically");
+static_assert(sizeof(struct grant_page) <= PAGE_BYTES, "a grant fits its page");
+static_assert(offsetof(struct grant_page, placements) == 128, "the gap fills two cache lines");
+static_assert(sizeof(struct report) <= PIPE_BUF, "a report is written atomically");
 
 _Atomic uint64_t page_clock_offset;
 
@@ -25,7 +25,7 @@ void page_read_clock_offset(void)
         !text_starts_with(text, "monotonic"))
         return;
     uint64_t seconds = (uint64_t)strtoll(rest, &rest, 10);
-    page_clock_offset = seconds * SECOND + strtoull(rest, NULL, 10);
+    page_clock_offset = seconds * SECOND + strtoull(rest, nullptr, 10);
 }
 
 const struct grant_page *page_map(int fd)
@@ -33,14 +33,14 @@ const struct grant_page *page_map(int fd)
     struct stat status;
     page_read_clock_offset();
     if (fstat(fd, &status) < 0 || status.st_size < PAGE_BYTES)
-        return NULL;
-    const struct grant_page *page = mmap(NULL, PAGE_BYTES, PROT_READ, MAP_SHARED | MAP_POPULATE, fd, 0);
+        return nullptr;
+    const struct grant_page *page = mmap(nullptr, PAGE_BYTES, PROT_READ, MAP_SHARED | MAP_POPULATE, fd, 0);
     if (page == MAP_FAILED)
-        return NULL;
+        return nullptr;
     if (page->magic == PAGE_MAGIC && page->version == PAGE_VERSION)
         return page;
     page_unmap(page);
-    return NULL;
+    return nullptr;
 }
 
 void page_unmap(const struct grant_page *page)
@@ -51,9 +51,8 @@ void page_unmap(const struct grant_page *page)
 
 static volatile sig_atomic_t faulted;
 
-static void on_fault(int number, siginfo_t *info, void *context)
+static void on_fault(int number, siginfo_t *info, void *)
 {
-    (void)context;
     void *page = (char *)info->si_addr - (uintptr_t)info->si_addr % (uintptr_t)getpagesize();
     faulted = true;
     if (info->si_code != BUS_ADRERR || mmap(page, PAGE_BYTES, PROT_READ | PROT_WRITE,
@@ -63,7 +62,7 @@ static void on_fault(int number, siginfo_t *info, void *context)
 
 void page_survive_faults(void)
 {
-    sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO}, NULL);
+    sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO}, nullptr);
 }
 
 bool page_has_faulted(void)
@@ -98,12 +97,12 @@ static const uint32_t *generation_of(const struct grant_page *page)
 static void futex_wait(const void *address, uint32_t seen, uint64_t timeout)
 {
     struct timespec relative = clock_timespec(timeout);
-    syscall(SYS_futex, address, FUTEX_WAIT, seen, &relative, NULL, 0);
+    syscall(SYS_futex, address, FUTEX_WAIT, seen, &relative, nullptr, 0);
 }
 
 static void futex_wake(const void *address)
 {
-    syscall(SYS_futex, address, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    syscall(SYS_futex, address, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 void page_wait(const struct grant_page *page, uint64_t seen, uint64_t timeout)

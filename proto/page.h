@@ -9,7 +9,6 @@
 #pragma once
 
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdint.h>
 
 #include "common/sys/clock.h"
@@ -22,7 +21,7 @@ enum {
     REASON_SIZE = 56,
 };
 
-#define PAGE_MAGIC UINT32_C(0x746c6c61)
+constexpr uint32_t PAGE_MAGIC = 0x746c6c61;
 
 enum page_flag {
     PAGE_BINDS = 1,     /* apply the placement */
@@ -60,7 +59,7 @@ enum report_kind {
 };
 
 /* A pool repeats a standing demand this often, so that one which is stopped or has called exec loses it. */
-#define DEMAND_RENEWAL (400 * MILLISECOND)
+constexpr uint64_t DEMAND_RENEWAL = 400 * MILLISECOND;
 
 /* What allot_loading() says. */
 struct loading {
@@ -101,7 +100,7 @@ static inline bool page_has(const struct grant_page *page, enum page_flag flag)
 }
 
 /* How far this process's time namespace is ahead. page_map() reads it, and so must a page's writer. */
-extern _Atomic uint64_t page_clock_offset __attribute__((visibility("hidden")));
+[[gnu::visibility("hidden")]] extern _Atomic uint64_t page_clock_offset;
 void page_read_clock_offset(void);
 
 /* A monotonic time as the first time namespace has it, which is the clock that all processes can agree on. */
@@ -124,7 +123,7 @@ static inline unsigned page_threads(const struct grant_page *page)
     return word_threads(word);
 }
 
-/* Maps a page that the daemon passed. NULL if it cannot be mapped or is of another version. */
+/* Maps a page that the daemon passed. null if it cannot be mapped or is of another version. */
 const struct grant_page *page_map(int fd);
 void page_unmap(const struct grant_page *page);
 
@@ -144,7 +143,7 @@ bool page_read_placement(const struct grant_page *page, struct placement *placem
 void page_wait(const struct grant_page *page, uint64_t seen, uint64_t timeout);
 void page_wait_for_moves(const struct grant_page *page, uint32_t seen, uint64_t timeout);
 
-/* For the page's one writer. A NULL placement is empty. */
+/* For the page's one writer. A null placement is empty. */
 const struct placement *page_placement(const struct grant_page *page);
 void page_publish(struct grant_page *page, unsigned threads, unsigned guaranteed,
                   const struct placement *placement);

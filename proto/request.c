@@ -49,13 +49,13 @@ static const struct field request_fields[] = {
     {FIELD(unbound), FLAG},
     {FIELD(provisional), FLAG},
     {FIELD(no_loans), FLAG},
-    {NULL},
+    {nullptr},
 };
 static const struct field launcher_fields[] = {
     {MEMBER_OF(struct request_launcher, pid), NUMBER, 0, INT_MAX},
     {MEMBER_OF(struct request_launcher, environment), VARIABLES},
     {MEMBER_OF(struct request_launcher, affinity), CPUS},
-    {NULL},
+    {nullptr},
 };
 static const char *const kinds[] = {
     [REQUEST_LIBRARY] = "library", [REQUEST_RUN] = "run", [REQUEST_FOUND] = "found"};
@@ -80,7 +80,7 @@ char *job_id_format(uint64_t job, char text[JOB_ID_SIZE])
 uint64_t job_id_parse(const char *text)
 {
     bool valid = text && strspn(text, "0123456789abcdef") == JOB_ID_SIZE - 1 && !text[JOB_ID_SIZE - 1];
-    return valid ? strtoull(text, NULL, 16) : 0;
+    return valid ? strtoull(text, nullptr, 16) : 0;
 }
 
 struct decoder {
@@ -159,7 +159,7 @@ static const char *decode_object(const struct decoder *decoder, void *object, co
             !decode_field(decoder, (char *)object + fields->offset, fields, value))
             return fields->name;
     }
-    return NULL;
+    return nullptr;
 }
 
 const char *request_decode(struct request *request, const json_t *json, bool (*wanted)(const char *name))
@@ -190,41 +190,41 @@ static json_t *encode_device_nodes(const struct strings *names)
 static json_t *encode_cpus(const struct cpuset *cpus)
 {
     char *text = malloc(CPUSET_TEXT_SIZE); /* too large for the stack of a small thread */
-    json_t *json = text && *cpuset_format(cpus, text) ? json_string(text) : NULL;
+    json_t *json = text && *cpuset_format(cpus, text) ? json_string(text) : nullptr;
     free(text);
     return json;
 }
 
 static json_t *encode_object(const struct request *request, const void *object, const struct field *fields);
 
-/* NULL for a field that is not stated. */
+/* null for a field that is not stated. */
 static json_t *encode_field(const struct request *request, const void *place, const struct field *field)
 {
     char id[JOB_ID_SIZE];
     switch (field->shape) {
     case FLAG:
-        return *(const bool *)place ? json_true() : NULL;
+        return *(const bool *)place ? json_true() : nullptr;
     case NUMBER:
-        return *(const int *)place >= field->minimum ? json_integer(*(const int *)place) : NULL;
+        return *(const int *)place >= field->minimum ? json_integer(*(const int *)place) : nullptr;
     case TEXT:
-        return *(const char *)place ? json_string(place) : NULL;
+        return *(const char *)place ? json_string(place) : nullptr;
     case CPUS:
         return encode_cpus(place);
     case VARIABLES:
         return encode_variables(place);
     case DEVICE_NODES:
-        return request->lists_device_nodes ? encode_device_nodes(place) : NULL;
+        return request->lists_device_nodes ? encode_device_nodes(place) : nullptr;
     case LAUNCHER:
         return request->launcher.pid || request->launcher.environment.length ||
                        cpuset_count(&request->launcher.affinity)
                    ? encode_object(request, place, launcher_fields)
-                   : NULL;
+                   : nullptr;
     case JOB:
-        return request->job ? json_string(job_id_format(request->job, id)) : NULL;
+        return request->job ? json_string(job_id_format(request->job, id)) : nullptr;
     case KIND:
         return json_string(kinds[request->kind]);
     }
-    return NULL;
+    return nullptr;
 }
 
 static json_t *encode_object(const struct request *request, const void *object, const struct field *fields)

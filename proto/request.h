@@ -44,10 +44,10 @@ struct request {
 #define EMPTY_REQUEST ((struct request){.rank = -1, .running = -1})
 
 /* Fills an empty request. Unknown fields are dropped, and so are the variables that `wanted` refuses. Returns
- * NULL, or the name of the field at fault. Clear the request either way. */
+ * null, or the name of the field at fault. Clear the request either way. */
 const char *request_decode(struct request *request, const json_t *json, bool (*wanted)(const char *name));
 
-/* NULL if memory ran out. */
+/* null if memory ran out. */
 json_t *request_encode(const struct request *request);
 
 void request_clear(struct request *request);
@@ -55,7 +55,7 @@ void request_clear(struct request *request);
 /* The memory that it holds beyond the struct. */
 size_t request_bytes(const struct request *request);
 
-/* A variable's value, or NULL. */
+/* A variable's value, or null. */
 const char *variables_get(const struct strings *variables, const char *name);
 void variables_set(struct strings *variables, const char *name, const char *value);
 
@@ -68,6 +68,6 @@ static inline const char *request_variable(const struct request *request, const 
     for (const char *(each) = (strings)->text; (each) && (each) < (strings)->text + (strings)->length;       \
          (each) += strlen(each) + 1)
 
-/* A job's id is written as 16 hexadecimal digits. Anything else, or NULL, reads as 0. */
+/* A job's id is written as 16 hexadecimal digits. Anything else, or null, reads as 0. */
 char *job_id_format(uint64_t job, char text[JOB_ID_SIZE]);
 uint64_t job_id_parse(const char *text);

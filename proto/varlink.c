@@ -72,10 +72,11 @@ ssize_t varlink_receive(struct varlink_inbox *inbox, int socket, size_t limit)
 const char *varlink_next(struct varlink_inbox *inbox)
 {
     size_t from = inbox->start + inbox->scanned;
-    const char *terminator = from < inbox->end ? memchr(inbox->data + from, '\0', inbox->end - from) : NULL;
+    const char *terminator =
+        from < inbox->end ? memchr(inbox->data + from, '\0', inbox->end - from) : nullptr;
     if (!terminator) {
         inbox->scanned = inbox->end - inbox->start;
-        return NULL;
+        return nullptr;
     }
     const char *message = inbox->data + inbox->start;
     inbox->start = terminator + 1 - inbox->data;
@@ -93,7 +94,7 @@ void varlink_inbox_clear(struct varlink_inbox *inbox)
 {
     varlink_close_fds(inbox);
     free(inbox->data);
-    *inbox = (struct varlink_inbox){0};
+    *inbox = (struct varlink_inbox){};
 }
 
 ssize_t varlink_send(int socket, const char *data, size_t length, const int *fds, unsigned fd_count)
@@ -119,7 +120,7 @@ static int await(const struct varlink_client *client, short event)
     struct pollfd socket = {.fd = client->socket, .events = event};
     uint64_t now = clock_now();
     struct timespec left = clock_timespec(client->deadline > now ? client->deadline - now : 0);
-    int ready = ppoll(&socket, 1, client->deadline ? &left : NULL, NULL);
+    int ready = ppoll(&socket, 1, client->deadline ? &left : nullptr, nullptr);
     if (ready < 0)
         return errno == EINTR ? 0 : -errno;
     return ready ? 0 : -ETIMEDOUT;
@@ -128,7 +129,7 @@ static int await(const struct varlink_client *client, short event)
 int varlink_call(struct varlink_client *client, const char *method, json_t *parameters, bool more, int fd)
 {
     json_t *call = json_pack("{s:s+, s:o*, s:o*}", "method", strchr(method, '.') ? "" : BROKER_INTERFACE ".",
-                             method, "parameters", parameters, "more", more ? json_true() : NULL);
+                             method, "parameters", parameters, "more", more ? json_true() : nullptr);
     char *text = json_dumps(call, JSON_COMPACT);
     json_decref(call);
     if (!text)
@@ -149,7 +150,7 @@ int varlink_call(struct varlink_client *client, const char *method, json_t *para
 
 int varlink_parse_reply(const char *message, json_t **parameters)
 {
-    json_t *reply = json_loads(message, 0, NULL);
+    json_t *reply = json_loads(message, 0, nullptr);
     json_t *fields = json_object_get(reply, "parameters"), *error = json_object_get(reply, "error");
     int result = -EBADMSG;
     if (json_is_object(reply) && (!fields || json_is_object(fields)) && (!error || json_is_string(error))) {

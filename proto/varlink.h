@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jansson.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -23,7 +22,7 @@ struct varlink_inbox {
  * unfinished message is past `limit` bytes, or -errno. Descriptors that do not fit are closed. */
 ssize_t varlink_receive(struct varlink_inbox *inbox, int socket, size_t limit);
 
-/* Takes the next whole message, or NULL. It is valid until the next varlink_receive(). */
+/* Takes the next whole message, or null. It is valid until the next varlink_receive(). */
 const char *varlink_next(struct varlink_inbox *inbox);
 void varlink_close_fds(struct varlink_inbox *inbox);
 void varlink_inbox_clear(struct varlink_inbox *inbox);
@@ -39,7 +38,7 @@ struct varlink_client {
 };
 
 /* Sends a call to a method of the broker, such as "Status", or to one with its full name. Takes over
- * `parameters`, which may be NULL. `fd` goes with it unless it is -1. Returns 0 or -errno. */
+ * `parameters`, which may be null. `fd` goes with it unless it is -1. Returns 0 or -errno. */
 int varlink_call(struct varlink_client *client, const char *method, json_t *parameters, bool more, int fd);
 
 /* Waits for the next reply, and gives the caller its parameters. Returns 0 or -errno. For an error reply it

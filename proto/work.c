@@ -20,7 +20,7 @@ static json_t *thousandths(double value)
 json_t *work_encode(const struct work *work)
 {
     if (work->seconds <= 0)
-        return NULL;
+        return nullptr;
     json_t *json = json_pack("{s:o, s:i, s:i, s:b}", "seconds", thousandths(work->seconds), "workers",
                              work->workers, "worker_starts", work->worker_starts, "tuned", work->tuned);
     for (int i = 0; i < WORK_FIGURES; i++)
@@ -33,7 +33,7 @@ struct work work_decode(const json_t *json)
 {
     struct work work = {
         .seconds = json_number_value(json_object_get(json, "seconds")),
-        .knows_data_wait = json_object_get(json, names[WORK_DATA_WAIT]) != NULL,
+        .knows_data_wait = json_object_get(json, names[WORK_DATA_WAIT]) != nullptr,
         .tuned = json_is_true(json_object_get(json, "tuned")),
         .workers = json_integer_value(json_object_get(json, "workers")),
         .worker_starts = json_integer_value(json_object_get(json, "worker_starts")),

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jansson.h>
-#include <stdbool.h>
 
 enum work_figure {
     WORK_MAIN,    /* CPU time of its main thread, */
@@ -26,6 +25,6 @@ struct work {
 /* Turns totals into means: CPUs in use, threads waiting, and the part of the time spent waiting for data. */
 struct work work_means(struct work totals);
 
-/* Work that covers no time is NULL, and the other way round. */
+/* Work that covers no time is null, and the other way round. */
 json_t *work_encode(const struct work *work);
 struct work work_decode(const json_t *json);

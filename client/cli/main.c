@@ -16,7 +16,7 @@ static const struct command {
     {"watch", "print grant changes as JSON lines", command_watch},
     {"set", "cap a job or a user, or lift the cap", command_set},
     {"metrics", "print Prometheus metrics", command_metrics},
-    {NULL},
+    {nullptr},
 };
 
 static int print_help(void)

@@ -3,7 +3,6 @@
 
 #include <allot.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 
 #include "common/sys/cpuset.h"
 #include "proto/page.h"

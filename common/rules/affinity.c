@@ -11,7 +11,7 @@
 
 static const char *value_if(const char *assignment, const char *name)
 {
-    return text_starts_with(assignment, name) ? assignment + strlen(name) : NULL;
+    return text_starts_with(assignment, name) ? assignment + strlen(name) : nullptr;
 }
 
 enum openmp_binding openmp_binding_in(const char *assignment)
@@ -43,7 +43,7 @@ enum openmp_binding openmp_binding_of(pid_t pid)
 {
     enum openmp_binding binding = OPENMP_FLOATS;
     size_t length = 0;
-    char *block = pid ? file_load(&length, "/proc/%d/environ", pid) : NULL;
+    char *block = pid ? file_load(&length, "/proc/%d/environ", pid) : nullptr;
     for (char **assignment = environ; !pid && assignment && *assignment; assignment++)
         take_strongest(&binding, *assignment);
     for (size_t at = 0; block && at < length; at += strlen(block + at) + 1)
@@ -54,7 +54,7 @@ enum openmp_binding openmp_binding_of(pid_t pid)
 
 static bool has_openmp(pid_t pid)
 {
-    char *maps = file_load(NULL, "/proc/%d/maps", pid);
+    char *maps = file_load(nullptr, "/proc/%d/maps", pid);
     bool found = maps && (strstr(maps, "/libgomp") || strstr(maps, "/libomp") || strstr(maps, "/libiomp"));
     free(maps);
     return found;
@@ -92,7 +92,7 @@ bool affinity_read_users(pid_t pid, struct cpuset *affinity)
      */
     pid_t helper = mark_find_helper(mark.helper);
     if ((!helper || cpuset_get_affinity(helper, affinity) < 0) && !mark.confined)
-        *affinity = (struct cpuset){0};
+        *affinity = (struct cpuset){};
     return true;
 }
 

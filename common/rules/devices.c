@@ -95,7 +95,7 @@ static unsigned long read_id(const char *directory, const char *address, const c
 {
     char text[16];
     file_read(text, sizeof text, "%s/%s/%s", directory, address, name);
-    return strtoul(text, NULL, 16);
+    return strtoul(text, nullptr, 16);
 }
 
 static bool is_virtual_function(const char *directory, const char *address)
@@ -108,7 +108,7 @@ int devices_scan(struct device devices[MAX_DEVICES], const char *directory, cons
                  size_t further_count)
 {
     struct dirent **entries;
-    int total = scandir(directory, &entries, NULL, NULL);
+    int total = scandir(directory, &entries, nullptr, nullptr);
     if (total < 0)
         return -errno;
     struct pci_function *functions = calloc(total + 1, sizeof *functions);

@@ -1,7 +1,6 @@
 /* Which PCI functions are accelerators. Found from ids alone: no vendor library, and no card is woken. */
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 

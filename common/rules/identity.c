@@ -56,7 +56,7 @@ static unsigned local_size(const char *list, long node)
         if (whole_list || (unsigned long)node < nodes)
             return size <= INT_MAX ? size : 0;
         node -= (long)nodes;
-        list = *rest == ',' ? rest + 1 : NULL;
+        list = *rest == ',' ? rest + 1 : nullptr;
     }
     return 0;
 }
@@ -69,7 +69,7 @@ static uint64_t launch_of(const struct launcher *launcher, unsigned ranks, const
         const char *id = request_variable(request, launcher->ids[i]);
         if (id)
             hash = text_hash(hash, id, strlen(id));
-        named |= id != NULL;
+        named |= id != nullptr;
     }
     int64_t pid = request->launcher.pid;
     return (named ? hash : text_hash(hash, &pid, sizeof pid)) | 1;
@@ -135,7 +135,7 @@ static void read_ceiling(struct identity *identity, const struct request *reques
 
 void identity_read(struct identity *identity, const struct request *request)
 {
-    *identity = (struct identity){0};
+    *identity = (struct identity){};
     read_rank(identity, request);
     read_ceiling(identity, request);
     /* A rank that sees one device may share it with all its siblings, or have been handed its own. */
@@ -151,7 +151,7 @@ void identity_read(struct identity *identity, const struct request *request)
     identity->slurm_task_cpus =
         positive(text_number(request_variable(request, "SLURM_CPUS_PER_TASK"), MAX_CPUS));
     identity->slurm_task = (pid_t)positive(text_number(request_variable(request, "SLURM_TASK_PID"), INT_MAX));
-    identity->in_slurm_step = request_variable(request, "SLURM_STEP_ID") != NULL;
+    identity->in_slurm_step = request_variable(request, "SLURM_STEP_ID") != nullptr;
 }
 
 uint64_t identity_job(const struct identity *identity, uid_t uid, unsigned starts)

@@ -13,7 +13,7 @@
 struct identity {
     int rank;                  /* on this node, or -1 */
     unsigned ranks;            /* that its launcher starts on this node, or 0 if unknown */
-    const char *rank_variable; /* NULL if no variable gave the rank */
+    const char *rank_variable; /* null if no variable gave the rank */
     uint64_t launch;           /* the same for the ranks of one launcher; 0 for a process that is no rank */
     bool shares_devices, shares_affinity; /* with the other ranks of its launcher */
 

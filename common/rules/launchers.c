@@ -40,7 +40,7 @@ const struct launcher launchers[] = {
      .starts_anything = true,
      .programs = "srun",
      .node_flags = "--ntasks-per-node"},
-    {NULL},
+    {nullptr},
 };
 
 static const struct launcher *launcher_named(const char *name)
@@ -48,7 +48,7 @@ static const struct launcher *launcher_named(const char *name)
     for (const struct launcher *launcher = launchers; launcher->rank; launcher++)
         if (text_is_one_of(name, launcher->programs))
             return launcher;
-    return NULL;
+    return nullptr;
 }
 
 /* The number after one of `flags`, or 0. Python's launchers take - and _ alike. */
@@ -67,7 +67,7 @@ static unsigned flag_number(char *const *word, const char *flags)
 
 struct launch launch_read(char *const *argv)
 {
-    struct launch launch = {0};
+    struct launch launch = {};
     unsigned on_node = 0, total = 0;
     bool in_program = false; /* past the launcher's own flags, where others may look like them */
     for (const char *before = ""; *argv; before = *argv++) {

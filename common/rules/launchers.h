@@ -1,8 +1,6 @@
 /* The launchers that allot knows: the variables that each gives its ranks, and its command line. */
 #pragma once
 
-#include <stdbool.h>
-
 struct launcher {
     /* The variables that hold a rank's number on this node, how many ranks there are, and the launch's id. */
     const char *rank, *sizes[2], *ids[2];
@@ -20,7 +18,7 @@ extern const struct launcher launchers[];
 /* What a command line will start. It only sizes the count that is exported for programs that cannot ask, and
  * the ranks' own variables replace it, so it errs towards too many ranks or no answer. */
 struct launch {
-    const struct launcher *launcher; /* the innermost, or NULL */
+    const struct launcher *launcher; /* the innermost, or null */
     unsigned ranks;                  /* on this node; 0 if the command line does not say */
     bool script;                     /* it is there to start other programs, and may start any number */
     bool python;                     /* it may turn out to start ranks, as many training commands do */

@@ -17,7 +17,7 @@
 
 enum { MAX_WRAPPERS = 8 };
 
-/* `parts` ends with NULL. */
+/* `parts` ends with null. */
 static bool mentions(const char *text, const char *const *parts)
 {
     while (*parts && !strcasestr(text, *parts))
@@ -25,7 +25,7 @@ static bool mentions(const char *text, const char *const *parts)
     return *parts;
 }
 
-#define MENTIONS(text, ...) mentions(text, (const char *const[]){__VA_ARGS__, NULL})
+#define MENTIONS(text, ...) mentions(text, (const char *const[]){__VA_ARGS__, nullptr})
 
 struct settings {
     bool none, placed, to_core;
@@ -45,11 +45,11 @@ static void read_setting(struct settings *settings, const char *word, const char
         settings->to_core = MENTIONS(value, "core", "hwthread");
     } else if (MENTIONS(name, "-map-by", "mapping_policy")) {
         const char *count = strcasestr(value, "pe=");
-        settings->cpus = count ? strtoul(count + strlen("pe="), NULL, 10) : 0;
+        settings->cpus = count ? strtoul(count + strlen("pe="), nullptr, 10) : 0;
         settings->placed |= count || MENTIONS(value, "pe-list", "file", "socket", "package", "numa", "cache");
     } else if (MENTIONS(name, "-cpus-per-proc", "-cpus-per-rank")) {
         settings->placed = true;
-        settings->cpus = strtoul(value, NULL, 10);
+        settings->cpus = strtoul(value, nullptr, 10);
     } else {
         settings->placed |= MENTIONS(name, "-cpu-set", "-cpu-list", "rankfile") ||
                             text_is_one_of(name, "-rf -app --app -tune --tune");
@@ -58,7 +58,7 @@ static void read_setting(struct settings *settings, const char *word, const char
 
 struct openmpi_binding openmpi_read_binding(const struct strings *words, const struct strings *variables)
 {
-    struct settings settings = {0};
+    struct settings settings = {};
     FOREACH_STRING(variable, variables)
         if (text_starts_with(variable, "OMPI_MCA_") || text_starts_with(variable, "PRTE_MCA_"))
             read_setting(&settings, variable, "");
@@ -73,7 +73,7 @@ struct openmpi_binding openmpi_read_binding(const struct strings *words, const s
 
 static struct strings load_strings(pid_t pid, const char *file)
 {
-    struct strings strings = {0};
+    struct strings strings = {};
     strings.text = file_load(&strings.length, "/proc/%d/%s", pid, file);
     return strings;
 }
@@ -81,7 +81,7 @@ static struct strings load_strings(pid_t pid, const char *file)
 static bool carries_rank(pid_t pid)
 {
     struct strings variables = load_strings(pid, "environ");
-    bool carries = variables_get(&variables, OPENMPI_RANK_VARIABLE) != NULL;
+    bool carries = variables_get(&variables, OPENMPI_RANK_VARIABLE) != nullptr;
     free(variables.text);
     return carries;
 }
@@ -103,7 +103,7 @@ static struct openmpi_binding binding_by(pid_t launcher)
 {
     struct strings words = load_strings(launcher, "cmdline"), variables = load_strings(launcher, "environ");
     struct openmpi_binding binding = {OPENMPI_USERS};
-    if (words.length && launch_read((char *[]){words.text, NULL}).binds_ranks)
+    if (words.length && launch_read((char *[]){words.text, nullptr}).binds_ranks)
         binding = openmpi_read_binding(&words, &variables);
     free(words.text);
     free(variables.text);
@@ -115,7 +115,7 @@ static struct openmpi_binding binding_by(pid_t launcher)
 static bool has_default_shape(const struct cpuset *mask, pid_t launcher)
 {
     char path[96];
-    struct cpuset core = {0}, nodes, allowed;
+    struct cpuset core = {}, nodes, allowed;
     sprintf(path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpuset_next(mask, 0));
     cpuset_read_file(&core, path);
     affinity_read_users(launcher, &allowed);
@@ -154,7 +154,7 @@ static unsigned imposed_count(pid_t pid, const struct strings *variables)
         variables_get(variables, USER_COUNT_VARIABLE) || variables_get(variables, PIN_VARIABLE))
         return 0;
     struct strings words = load_strings(pid, "cmdline");
-    bool asks = words.length && launch_read((char *[]){words.text, NULL}).python &&
+    bool asks = words.length && launch_read((char *[]){words.text, nullptr}).python &&
                 !variables_get(variables, "ALLOT_STATIC");
     free(words.text);
     return asks ? 0 : count;

@@ -3,7 +3,6 @@
  * does nothing. So it binds as it always does, and allot undoes that for the ranks that it looks after. */
 #pragma once
 
-#include <stdbool.h>
 #include <sys/types.h>
 
 #include "proto/request.h"

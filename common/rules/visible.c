@@ -94,7 +94,7 @@ const char *visible_single_variable(const struct request *request)
     for (size_t i = 0; i < FILTER_COUNT; i++)
         if (entries_in(request_variable(request, filters[i].name)) == 1)
             return filters[i].name;
-    return NULL;
+    return nullptr;
 }
 
 unsigned visible_listed(const struct request *request)
@@ -231,8 +231,8 @@ static struct device_list apply_mask(const struct device_list *numbered, const c
     bool chosen[MAX_DEVICES] = {false};
     for (char entry[ENTRY_SIZE]; next_entry(&mask, entry);)
         if (by_index(numbered, entry) != NO_DEVICE)
-            chosen[strtol(entry, NULL, 10)] = true;
-    struct device_list kept = {0};
+            chosen[strtol(entry, nullptr, 10)] = true;
+    struct device_list kept = {};
     for (unsigned i = 0; i < numbered->count; i++)
         if (chosen[i])
             append(&kept, numbered->devices[i]);
@@ -248,7 +248,7 @@ static struct device_list apply_filter(const struct resolver *resolver, const st
     if (filter->vendor == INTEL)
         return *value ? apply_mask(numbered, value) : *numbered;
 
-    struct device_list kept = {0};
+    struct device_list kept = {};
     for (char entry[ENTRY_SIZE]; next_entry(&value, entry);) {
         int device = filter->vendor == HABANA ? by_habana_number(resolver, all, entry, filter->alias)
                                               : by_entry(resolver, numbered, all, entry);
@@ -258,7 +258,7 @@ static struct device_list apply_filter(const struct resolver *resolver, const st
         if (device == NO_DEVICE)
             break;
         if (device >= 0 && holds(&kept, device) && !strstr(entry, "MIG-"))
-            return filter->vendor == NVIDIA ? (struct device_list){0} : kept;
+            return filter->vendor == NVIDIA ? (struct device_list){} : kept;
         append(&kept, device);
         if (filter->vendor == ASCEND && strchr(entry, ' '))
             break;
@@ -284,7 +284,7 @@ static struct device_list number(const struct resolver *resolver, enum vendor ve
     bool by_tile =
         vendor == INTEL && !variable_is(resolver->request, "ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE");
 
-    struct device_list numbered = {0};
+    struct device_list numbered = {};
     for (unsigned i = 0; i < all->count; i++) {
         uint16_t model = resolver->devices[all->devices[i]].pci.model;
         append(&numbered, fastest_first
@@ -302,7 +302,7 @@ static struct device_list openable(const struct resolver *resolver, enum vendor 
 {
     if (!resolver->request->lists_device_nodes || !*vendors[vendor].node_prefix)
         return *all;
-    struct device_list kept = {0};
+    struct device_list kept = {};
     for (unsigned i = 0; i < all->count; i++) {
         const char *name = resolver->devices[all->devices[i]].node;
         bool opens = !*name;
@@ -319,18 +319,18 @@ static struct device_list scheduled(const struct resolver *resolver, const struc
 {
     const char *list = request_variable(resolver->request, "SLURM_STEP_GPUS");
     list = list ? list : request_variable(resolver->request, "SLURM_JOB_GPUS");
-    return list ? apply_mask(all, list) : (struct device_list){0};
+    return list ? apply_mask(all, list) : (struct device_list){};
 }
 
 /* Applies the vendor's variables to `all`. Returns the last that was set. */
 static const char *narrow(const struct resolver *resolver, enum vendor vendor, const struct device_list *all,
                           struct device_list *seen)
 {
-    const char *applied = NULL, *previous = NULL;
+    const char *applied = nullptr, *previous = nullptr;
     *seen = number(resolver, vendor, all);
     for (const struct filter *filter = filters; filter < filters + FILTER_COUNT; filter++) {
         const char *value =
-            filter->vendor == vendor ? request_variable(resolver->request, filter->name) : NULL;
+            filter->vendor == vendor ? request_variable(resolver->request, filter->name) : nullptr;
         if (value && !(filter->alias && previous)) {
             *seen = apply_filter(resolver, filter, value, seen, all);
             applied = filter->name;
@@ -384,10 +384,10 @@ static void resolve_vendor(const struct resolver *resolver, enum vendor vendor, 
 void visible_resolve(struct visibility *visibility, const struct device *devices, unsigned count,
                      const struct request *request)
 {
-    *visibility = (struct visibility){0};
+    *visibility = (struct visibility){};
     struct resolver resolver = {devices, request, visibility};
     for (enum vendor vendor = 0; vendor < VENDOR_COUNT; vendor++) {
-        struct device_list all = {0};
+        struct device_list all = {};
         for (unsigned i = 0; i < count; i++)
             if (devices[i].vendor == vendor)
                 insert_by_place(&all, devices, (int)i);

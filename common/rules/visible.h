@@ -14,7 +14,7 @@ struct device_list {
 struct visibility {
     struct device_list seen;
     struct device_list given; /* what a scheduler or container left it, before its own variables */
-    const char *variable;     /* the last one that narrowed `seen`, or NULL */
+    const char *variable;     /* the last one that narrowed `seen`, or null */
     const char *doubt;        /* why an entry is UNKNOWN_DEVICE */
     bool scheduled;           /* Slurm named the job's devices, and `given` is those */
     unsigned scheduled_count; /* the devices of all the job's tasks on this node, or 0 if unknown */
@@ -43,7 +43,7 @@ int visible_picked(const struct visibility *visibility, const struct device *dev
 /* Lists in a request the accelerators' device nodes that the caller may open. */
 void visible_gather_device_nodes(struct request *request);
 
-/* The first visible-device variable that is set to exactly one entry, or NULL. */
+/* The first visible-device variable that is set to exactly one entry, or null. */
 const char *visible_single_variable(const struct request *request);
 
 /* The entries in the shortest visible-device list, or 0 if no variable lists any. */

@@ -34,7 +34,7 @@ static bool read_path(char path[PATH_MAX], const char *membership, const char *c
 {
     for (const char *line = membership; *line;) {
         const char *end = strchrnul(line, '\n'), *controllers = memchr(line, ':', end - line);
-        const char *colon = controllers ? memchr(controllers + 1, ':', end - controllers - 1) : NULL;
+        const char *colon = controllers ? memchr(controllers + 1, ':', end - controllers - 1) : nullptr;
         line = end + (*end != '\0');
         if (colon && (*controller ? lists(controllers + 1, colon - controllers - 1, controller)
                                   : colon == controllers + 1))
@@ -57,10 +57,10 @@ static unsigned skip_levels_up(const char **path)
 static bool find_namespace_root(char directory[PATH_MAX], unsigned levels, const char *own_path)
 {
     if (!levels) {
-        char *pids = file_load(NULL, "%s%s/cgroup.procs", directory, own_path), *rest = pids;
+        char *pids = file_load(nullptr, "%s%s/cgroup.procs", directory, own_path), *rest = pids;
         long pid = 0;
         while (rest && pid != getpid())
-            pid = strtol(strsep(&rest, "\n"), NULL, 10);
+            pid = strtol(strsep(&rest, "\n"), nullptr, 10);
         free(pids);
         return pid == getpid();
     }
@@ -99,7 +99,7 @@ static bool place_namespace(struct cgroup_mount *mount, const char *own_membersh
 static void offer(struct cgroup_mount *best, const char *root, const char *point, const char *own_membership,
                   const char *controller)
 {
-    struct cgroup_mount mount = {0};
+    struct cgroup_mount mount = {};
     if (unescape(mount.root, sizeof mount.root, root) && unescape(mount.point, sizeof mount.point, point) &&
         place_namespace(&mount, own_membership, controller) &&
         (!*best->point || (strlen(mount.root) <= strlen(best->root) &&
@@ -110,7 +110,7 @@ static void offer(struct cgroup_mount *best, const char *root, const char *point
 void cgroup_parse_mounts(struct cgroup_mounts *mounts, char *mountinfo, const char *own_membership)
 {
     enum { ROOT = 3, POINT = 4 };
-    *mounts = (struct cgroup_mounts){0};
+    *mounts = (struct cgroup_mounts){};
     for (char *line; (line = strsep(&mountinfo, "\n"));) {
         const char *filesystem = strstr(line, " - cgroup"), *fields[POINT + 1];
         if (!filesystem)
@@ -132,8 +132,8 @@ void cgroup_parse_mounts(struct cgroup_mounts *mounts, char *mountinfo, const ch
 
 void cgroup_find_mounts(struct cgroup_mounts *mounts)
 {
-    char *mountinfo = file_load(NULL, "/proc/self/mountinfo"),
-         *membership = file_load(NULL, "/proc/self/cgroup");
+    char *mountinfo = file_load(nullptr, "/proc/self/mountinfo"),
+         *membership = file_load(nullptr, "/proc/self/cgroup");
     cgroup_parse_mounts(mounts, mountinfo, membership ? membership : "");
     free(membership);
     free(mountinfo);
@@ -168,7 +168,7 @@ static unsigned read_quota(const char *directory, int length, bool unified)
         return 0;
     if (!unified)
         file_read(rest = period, sizeof period, "%.*s/cpu.cfs_period_us", length, directory);
-    long long interval = strtoll(rest, NULL, 10);
+    long long interval = strtoll(rest, nullptr, 10);
     if (interval <= 0 || time / interval >= MAX_CPUS)
         return 0;
     unsigned millicpus = (unsigned)((double)time * 1000 / (double)interval);
@@ -194,7 +194,7 @@ static void read_cpus(struct cpuset *cpus, const struct cgroup_mount *mount, cha
                       const char *name)
 {
     char *text, *slash;
-    while (!(text = file_load(NULL, "%s/%s", directory, name))) {
+    while (!(text = file_load(nullptr, "%s/%s", directory, name))) {
         if (!(slash = strrchr(directory + strlen(mount->point), '/')))
             return;
         *slash = '\0';
@@ -207,7 +207,7 @@ void cgroup_read_limits(struct cgroup_limits *limits, const struct cgroup_mounts
                         const char *membership)
 {
     char directory[PATH_MAX];
-    limits->cpus = (struct cpuset){0};
+    limits->cpus = (struct cpuset){};
     limits->quota_count = 0;
     if (locate(limits->quota_directory, &mounts->cpu, membership, "cpu"))
         read_quotas(limits, &mounts->cpu, false);

@@ -4,9 +4,9 @@
 #include <stdint.h>
 #include <time.h>
 
-#define MICROSECOND UINT64_C(1000)
-#define MILLISECOND UINT64_C(1000000)
-#define SECOND UINT64_C(1000000000)
+constexpr uint64_t MICROSECOND = 1000;
+constexpr uint64_t MILLISECOND = 1'000'000;
+constexpr uint64_t SECOND = 1'000'000'000;
 
 /* 0 if the clock cannot be read, as happens to the CPU clock of a process that has ended. */
 static inline uint64_t clock_read(clockid_t clock)

@@ -78,7 +78,7 @@ static int parse_cpu(const char **text)
 
 int cpuset_parse(struct cpuset *set, const char *text)
 {
-    struct cpuset parsed = {0};
+    struct cpuset parsed = {};
     for (text = skip_blanks(text); *text; text = skip_blanks(text + (*text == ','))) {
         int first = parse_cpu(&text), last = first;
         if (first >= 0 && *text == '-') {
@@ -113,7 +113,7 @@ char *cpuset_format(const struct cpuset *set, char text[CPUSET_TEXT_SIZE])
 
 int cpuset_read_file(struct cpuset *set, const char *path)
 {
-    char *text = file_load(NULL, "%s", path);
+    char *text = file_load(nullptr, "%s", path);
     int error = text ? cpuset_parse(set, text) : -errno;
     free(text);
     return error;

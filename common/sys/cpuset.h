@@ -1,7 +1,6 @@
 /* A set of logical CPUs. Its size is fixed, so it can live in a shared page and be passed to the kernel. */
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>

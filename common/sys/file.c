@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-__attribute__((format(printf, 1, 0))) static int open_formatted(const char *format, va_list arguments)
+[[gnu::format(printf, 1, 0)]] static int open_formatted(const char *format, va_list arguments)
 {
     char path[PATH_MAX];
     if (vsnprintf(path, sizeof path, format, arguments) < (int)sizeof path)
@@ -42,9 +42,9 @@ char *file_load(size_t *length, const char *format, ...)
     int fd = open_formatted(format, arguments);
     va_end(arguments);
     if (fd < 0)
-        return NULL;
+        return nullptr;
 
-    char *text = NULL;
+    char *text = nullptr;
     size_t size = 0, used = 0;
     ssize_t got;
     do {
@@ -66,7 +66,7 @@ char *file_load(size_t *length, const char *format, ...)
     if (got < 0) {
         free(text);
         errno = error;
-        return NULL;
+        return nullptr;
     }
     text[used] = '\0';
     if (length)

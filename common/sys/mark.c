@@ -38,7 +38,7 @@ pid_t mark_find_helper(uint32_t helper)
     pid_t pid = pid_of(helper);
     const char *name = pid && file_read(text, sizeof text, "/proc/%d/stat", pid) > 0
                            ? strstr(text, "(" HELPER_NAME ") ")
-                           : NULL;
+                           : nullptr;
     return name && name[strlen("(" HELPER_NAME ") ")] != 'Z' ? pid : 0;
 }
 
@@ -71,7 +71,7 @@ static bool decode(uint64_t limit, struct mark *mark)
 bool mark_read(pid_t pid, struct mark *mark)
 {
     struct rlimit limit;
-    if (prlimit(pid, RLIMIT_LOCKS, NULL, &limit) == 0)
+    if (prlimit(pid, RLIMIT_LOCKS, nullptr, &limit) == 0)
         return decode(limit.rlim_cur, mark);
     /* In a container, root may be refused the limits of a child that has become another user, and yet be able
      * to move it. */
@@ -82,19 +82,20 @@ bool mark_inspect(pid_t pid, struct mark *mark)
 {
     static const char label[] = "Max file locks";
     char text[2048];
-    const char *line = file_read(text, sizeof text, "/proc/%d/limits", pid) > 0 ? strstr(text, label) : NULL;
-    return decode(line ? strtoull(line + strlen(label), NULL, 10) : 0, mark);
+    const char *line =
+        file_read(text, sizeof text, "/proc/%d/limits", pid) > 0 ? strstr(text, label) : nullptr;
+    return decode(line ? strtoull(line + strlen(label), nullptr, 10) : 0, mark);
 }
 
 bool mark_write(pid_t pid, const struct mark *mark)
 {
     struct rlimit limit;
-    if (prlimit(pid, RLIMIT_LOCKS, NULL, &limit) < 0 || !(limit.rlim_cur >> SIGNATURE_SHIFT))
+    if (prlimit(pid, RLIMIT_LOCKS, nullptr, &limit) < 0 || !(limit.rlim_cur >> SIGNATURE_SHIFT))
         return false;
     limit.rlim_cur = UINT64_C(1) << SIGNATURE_SHIFT | (uint64_t)mark->helper << HELPER_SHIFT |
                      (uint64_t)mark->lowered << LOWERED_SHIFT | (uint64_t)mark->confined << CONFINED_SHIFT |
                      mark->mask;
-    return prlimit(pid, RLIMIT_LOCKS, &limit, NULL) == 0;
+    return prlimit(pid, RLIMIT_LOCKS, &limit, nullptr) == 0;
 }
 
 void mark_set_moving(bool moving)

@@ -12,7 +12,7 @@ enum { OWN_POLICY = MPOL_PREFERRED | MPOL_F_STATIC_NODES, MAX_NODES = 1024 };
 void numa_enclose(const struct cpuset *cpus, struct cpuset *nodes_cpus)
 {
     struct cpuset nodes, its_cpus;
-    *nodes_cpus = (struct cpuset){0};
+    *nodes_cpus = (struct cpuset){};
     if (cpuset_read_file(&nodes, "/sys/devices/system/node/has_cpu") < 0)
         return;
     CPUSET_FOREACH(node, &nodes) {
@@ -27,15 +27,15 @@ void numa_enclose(const struct cpuset *cpus, struct cpuset *nodes_cpus)
 void numa_prefer(int node)
 {
     int policy;
-    if (syscall(SYS_get_mempolicy, &policy, NULL, 0, NULL, 0) < 0 ||
+    if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) < 0 ||
         (policy != MPOL_DEFAULT && policy != OWN_POLICY))
         return;
-    struct cpuset nodes = {0};
+    struct cpuset nodes = {};
     if (node >= 0 && node < MAX_NODES) {
         cpuset_add(&nodes, node);
         if (syscall(SYS_set_mempolicy, OWN_POLICY, nodes.words, MAX_NODES + 1) == 0)
             return;
     }
     if (policy == OWN_POLICY)
-        syscall(SYS_set_mempolicy, MPOL_DEFAULT, NULL, 0);
+        syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
 }

@@ -24,11 +24,11 @@ static inline pid_t gettid(void)
 
 static inline void closefrom(int lowest)
 {
-    DIR *open_files = syscall(SYS_close_range, lowest, ~0U, 0) == 0 ? NULL : opendir("/proc/self/fd");
+    DIR *open_files = syscall(SYS_close_range, lowest, ~0U, 0) == 0 ? nullptr : opendir("/proc/self/fd");
     if (!open_files)
         return;
     for (const struct dirent *entry; (entry = readdir(open_files));) {
-        int fd = (int)strtol(entry->d_name, NULL, 10);
+        int fd = (int)strtol(entry->d_name, nullptr, 10);
         if (entry->d_name[0] != '.' && fd >= lowest && fd != dirfd(open_files))
             close(fd);
     }

@@ -88,7 +88,7 @@ static void list_numbered(const char *path, struct pid_list *list)
         return;
     for (const struct dirent *entry; (entry = readdir(directory));)
         if (entry->d_name[0] >= '1' && entry->d_name[0] <= '9')
-            pid_list_add(list, (pid_t)strtol(entry->d_name, NULL, 10));
+            pid_list_add(list, (pid_t)strtol(entry->d_name, nullptr, 10));
     closedir(directory);
 }
 
@@ -106,7 +106,7 @@ void process_list_threads(pid_t pid, struct pid_list *threads)
 
 void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children)
 {
-    char *text = file_load(NULL, "/proc/%d/task/%d/children", pid, thread), *rest = text;
+    char *text = file_load(nullptr, "/proc/%d/task/%d/children", pid, thread), *rest = text;
     for (long child; rest && (child = strtol(rest, &rest, 10)) > 0;)
         pid_list_add(children, (pid_t)child);
     free(text);
@@ -115,7 +115,7 @@ void thread_list_children(pid_t pid, pid_t thread, struct pid_list *children)
 bool process_change_policy(pid_t pid, int from, int to)
 {
     enum { MAX_PASSES = 8 };
-    struct pid_list threads = {0};
+    struct pid_list threads = {};
     int passes = 0;
     /* A thread that starts during one pass may have inherited the old policy. */
     for (bool changed = true; changed && passes < MAX_PASSES; passes += changed) {
@@ -124,7 +124,7 @@ bool process_change_policy(pid_t pid, int from, int to)
         process_list_threads(pid, &threads);
         for (unsigned i = 0; i < threads.count; i++)
             changed |= sched_getscheduler(threads.pids[i]) == from &&
-                       sched_setscheduler(threads.pids[i], to, &(struct sched_param){0}) == 0;
+                       sched_setscheduler(threads.pids[i], to, &(struct sched_param){}) == 0;
     }
     free(threads.pids);
     return passes > 0;
@@ -135,7 +135,7 @@ enum { MAX_THREADS_SEARCHED = 4096 };
 
 struct tree_walk tree_walk_start(pid_t root)
 {
-    struct tree_walk walk = {0};
+    struct tree_walk walk = {};
     pid_list_add(&walk.queue, root);
     pid_list_add(&walk.parents, 0);
     return walk;
@@ -167,7 +167,7 @@ void tree_walk_enter(struct tree_walk *walk)
 int process_read_status(pid_t pid, struct process_status *status)
 {
     /* The list of groups comes between the two fields, and may be long. */
-    char *text = file_load(NULL, "/proc/%d/status", pid), *field = text ? strstr(text, "\nUid:") : NULL;
+    char *text = file_load(nullptr, "/proc/%d/status", pid), *field = text ? strstr(text, "\nUid:") : nullptr;
     int error = field ? 0 : text ? -ESRCH : -errno;
     *status = (struct process_status){.pids = {pid}, .namespaces = 1};
     if (field) {
@@ -194,11 +194,11 @@ unsigned own_pid_namespace(void)
 bool proc_hides_processes(void)
 {
     /* The last mount on a path is the one in force. The kernel names the option only when it is on. */
-    char *mounts = file_load(NULL, "/proc/self/mounts"), *rest = mounts;
+    char *mounts = file_load(nullptr, "/proc/self/mounts"), *rest = mounts;
     bool hides = !mounts;
     for (const char *line; (line = strsep(&rest, "\n"));)
         if (strstr(line, " /proc proc "))
-            hides = strstr(line, "hidepid=") != NULL;
+            hides = strstr(line, "hidepid=") != nullptr;
     free(mounts);
     return hides;
 }
@@ -208,7 +208,7 @@ struct thread_times thread_read_times(pid_t pid, pid_t thread)
     char text[96], *rest;
     file_read(text, sizeof text, "/proc/%d/task/%d/schedstat", pid, thread);
     uint64_t run = strtoull(text, &rest, 10);
-    return (struct thread_times){run, strtoull(rest, NULL, 10)};
+    return (struct thread_times){run, strtoull(rest, nullptr, 10)};
 }
 
 uint64_t process_cpu_time(pid_t pid)
@@ -226,6 +226,6 @@ int process_open_last_pid(void)
 pid_t process_last_pid(int file)
 {
     char text[128] = "";
-    const char *last = pread(file, text, sizeof text - 1, 0) > 0 ? strrchr(text, ' ') : NULL;
-    return last ? (pid_t)strtol(last, NULL, 10) : 0;
+    const char *last = pread(file, text, sizeof text - 1, 0) > 0 ? strrchr(text, ' ') : nullptr;
+    return last ? (pid_t)strtol(last, nullptr, 10) : 0;
 }

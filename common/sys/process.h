@@ -1,7 +1,6 @@
 /* What any user may learn about a process from the kernel. */
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 

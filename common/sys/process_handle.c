@@ -64,7 +64,7 @@ static long pid_of_pidfd(int pidfd)
     char text[512];
     file_read(text, sizeof text, "/proc/self/fdinfo/%d", pidfd);
     const char *field = strstr(text, "\nPid:");
-    return field ? strtol(field + strlen("\nPid:"), NULL, 10) : 0;
+    return field ? strtol(field + strlen("\nPid:"), nullptr, 10) : 0;
 }
 
 pid_t process_behind(int handle)

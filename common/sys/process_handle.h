@@ -6,7 +6,6 @@
  * number. That file cannot wake anyone, so whoever waits for the process has to look now and then. */
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 

@@ -1,11 +1,10 @@
 /* Turning outside text into values, and into text that is safe to show. */
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-/* A decimal number from 0 to `maximum`, with nothing but blanks around it. Otherwise, or for NULL, -1. */
+/* A decimal number from 0 to `maximum`, with nothing but blanks around it. Otherwise, or for null, -1. */
 long text_number(const char *text, long maximum);
 
 /* Copies as many whole characters as fit. Control characters, direction overrides and bytes that are not

@@ -11,8 +11,8 @@ bool thread_start(pthread_t *thread, const char *name, void *(*main)(void *), vo
     for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
         sigdelset(&blocked, faults[i]);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    bool started = pthread_create(thread, NULL, main, arg) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    bool started = pthread_create(thread, nullptr, main, arg) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
     if (started && name)
         pthread_setname_np(*thread, name);
     return started;

@@ -11,7 +11,7 @@
 
 /* A subscriber's events cannot wait as calls do, so it is dropped if its user is this far past their share.
  */
-#define SUBSCRIBER_DEBT (200 * MILLISECOND)
+constexpr uint64_t SUBSCRIBER_DEBT = 200 * MILLISECOND;
 
 static void on_closed(uv_handle_t *handle)
 {
@@ -258,9 +258,8 @@ static void ask_for_turn(struct connection *connection)
         take_turn(connection);
 }
 
-static void on_ready(uv_poll_t *handle, int status, int events)
+static void on_ready(uv_poll_t *handle, int status, [[maybe_unused]] int events)
 {
-    (void)events;
     struct connection *connection = handle->data;
     if (status < 0)
         connection_set_state(connection, BROKEN);
@@ -361,9 +360,9 @@ void server_stop(struct server *server)
         next = LIST_NEXT(connection, link);
         destroy(connection);
     }
-    uv_close((uv_handle_t *)&server->resume, NULL);
-    uv_close((uv_handle_t *)&server->resume_at_once, NULL);
-    uv_close((uv_handle_t *)&server->listening, NULL);
+    uv_close((uv_handle_t *)&server->resume, nullptr);
+    uv_close((uv_handle_t *)&server->resume_at_once, nullptr);
+    uv_close((uv_handle_t *)&server->listening, nullptr);
     close(server->listener);
     close(server->spare_fd);
 }

@@ -15,7 +15,7 @@ struct call {
     struct connection *connection;
     struct ucred peer;
     const char *method;
-    json_t *parameters; /* an object, or NULL */
+    json_t *parameters; /* an object, or null */
     bool more, oneway;
     int fd; /* the descriptor that came with it, or -1 */
 };
@@ -38,7 +38,7 @@ struct server {
 int server_start(struct server *server, uv_loop_t *loop, int listener);
 void server_stop(struct server *server);
 
-/* These take over `parameters`, which may be NULL. An error without a dot in its name is the broker's. A
+/* These take over `parameters`, which may be null. An error without a dot in its name is the broker's. A
  * reply returns false if the client has gone, or is past its limit. */
 bool call_reply(struct call *call, json_t *parameters);
 bool call_reply_with_fds(struct call *call, json_t *parameters, const int *fds, unsigned fd_count);

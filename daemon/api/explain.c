@@ -16,8 +16,8 @@ struct subject {
     json_t *steps;
 };
 
-__attribute__((format(printf, 4, 5))) static void step(const struct subject *subject, const char *name,
-                                                       json_t *value, const char *format, ...)
+[[gnu::format(printf, 4, 5)]] static void step(const struct subject *subject, const char *name, json_t *value,
+                                               const char *format, ...)
 {
     char source[1024];
     va_list arguments;

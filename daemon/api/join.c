@@ -29,7 +29,7 @@ struct join {
     uid_t uid;
     int handle;
     struct process_stat stat;
-    struct process *known; /* NULL for a newcomer */
+    struct process *known; /* null for a newcomer */
 };
 
 static void fail_unavailable(struct call *call, int error)
@@ -52,7 +52,7 @@ static bool identify(struct join *join)
         join->uid = status.uid;
     if (!error && (process_has_ended(join->handle) || (call->fd >= 0 && process_has_ended(call->fd))))
         error = -ESRCH;
-    join->known = error ? NULL : monitor_find_current(&join->broker->monitor, join->pid);
+    join->known = error ? nullptr : monitor_find_current(&join->broker->monitor, join->pid);
     if (is_shortage(error))
         fail_unavailable(call, error);
     else if (error)
@@ -126,16 +126,16 @@ static json_t *preferred_numa(const struct ledger *ledger, const struct process 
     const struct node *node = ledger->machine.node;
     if (!process_binds(ledger, process) || (process->facts.device < 0 && process->facts.identity.rank < 0) ||
         node->domains[0].numa == node->domains[node->domain_count - 1].numa)
-        return NULL;
+        return nullptr;
     struct core_list home = grant_of(ledger, process)->home;
     int numa = -1;
     for (unsigned i = 0; i < home.count; i++) {
         int its = node->domains[node->cores[home.cores[i]].domain].numa;
         if (i && its != numa)
-            return NULL;
+            return nullptr;
         numa = its;
     }
-    return numa >= 0 ? json_integer(numa) : NULL;
+    return numa >= 0 ? json_integer(numa) : nullptr;
 }
 
 /* A guest gets no FIFO, and only a provisional one gets the page. Returns whether the client has the reply.
@@ -156,8 +156,8 @@ static bool send_reply(const struct join *join, struct process *process, unsigne
             join->call,
             json_pack("{s:s, s:i, s:i, s:i, s:s, s:o*, s:s*, s:o*}", "version", ALLOT_VERSION, "threads",
                       threads, "available", available, "processors", ledger->machine.node->processors,
-                      "job_id", job_id_format(process->job->id, id), "guest", guest ? json_true() : NULL,
-                      "affinity", *affinity ? affinity : NULL, "numa", preferred_numa(ledger, process)),
+                      "job_id", job_id_format(process->job->id, id), "guest", guest ? json_true() : nullptr,
+                      "affinity", *affinity ? affinity : nullptr, "numa", preferred_numa(ledger, process)),
             process->stored.for_client, fd_count);
     stored_finish_join(&process->stored);
     return sent;
@@ -259,7 +259,7 @@ static void launch(struct join *join)
         admit(join, 0);
     } else if (restate(join, terms_of(&join->request), false)) {
         process->record.running = 0;
-        process->activity.last_report = (struct report){0};
+        process->activity.last_report = (struct report){};
         move_to_launched_job(&join->broker->ledger, process);
         answer(join, process);
     }
@@ -291,13 +291,13 @@ static void add_found(struct join *join)
     if (join->known)
         answer(join, join->known);
     else
-        admit(join, exported ? smaller(strtoul(exported, NULL, 10), MAX_THREADS) : 0);
+        admit(join, exported ? smaller(strtoul(exported, nullptr, 10), MAX_THREADS) : 0);
 }
 
 static void follow_exec(struct join *join)
 {
     struct process *process = join->known;
-    struct strings variables = {0};
+    struct strings variables = {};
     argz_append(&variables.text, &variables.length, process->request.environment.text,
                 process->request.environment.length);
     /* A process that has joined through the library has said for itself what it sees. */
@@ -319,7 +319,7 @@ static void attach_known(struct join *join)
     if (!restate(join, terms, true))
         return;
     if (!goes_on)
-        process->activity.last_report = (struct report){0};
+        process->activity.last_report = (struct report){};
     if (!answer(join, process) && !was_attached)
         monitor_detach(&join->broker->monitor, process);
 }
@@ -417,6 +417,6 @@ void method_leave(struct broker *broker, struct call *call)
     } else {
         monitor_remove(&broker->monitor, process);
         publish_all(&broker->monitor.publisher);
-        call_reply(call, NULL);
+        call_reply(call, nullptr);
     }
 }

@@ -9,7 +9,13 @@
 #include "daemon/ledger/caps.h"
 #include "daemon/ledger/members.h"
 #include "daemon/log.h"
-#include "interfaces.h"
+
+static const char broker_description[] = {
+#embed "../../proto/io.allot.Broker.varlink"
+    , '\0'};
+static const char service_description[] = {
+#embed "../../proto/org.varlink.service.varlink"
+    , '\0'};
 
 static void method_status(struct broker *broker, struct call *call)
 {
@@ -68,7 +74,7 @@ static void explain(struct ledger *ledger, struct call *call, pid_t pid, struct 
         call_no_such_process(call, pid);
     else
         call_reply(call,
-                   json_pack("{s:b, s:o, s:o}", "joined", known != NULL, "member",
+                   json_pack("{s:b, s:o, s:o}", "joined", known != nullptr, "member",
                              member_json(ledger, ledger->roster.members[member].process, member, &viewer),
                              "steps", explain_member(ledger, member, &viewer)));
     if (known)
@@ -129,7 +135,7 @@ static void method_watch(struct broker *broker, struct call *call)
 {
     uint64_t job = 0;
     if (!call->more) {
-        call_fail(call, SERVICE_INTERFACE ".ExpectedMore", NULL);
+        call_fail(call, SERVICE_INTERFACE ".ExpectedMore", nullptr);
     } else if (call_job_id(call, &job)) {
         monitor_catch_up(&broker->monitor);
         broker->proc_hides = proc_hides_processes();
@@ -162,7 +168,7 @@ void broker_on_event(void *context, enum member_event event, struct process *pro
 static struct job *find_job(const struct ledger *ledger, struct call *call, const char *wanted)
 {
     char id[JOB_ID_SIZE];
-    struct job *job, *found = NULL;
+    struct job *job, *found = nullptr;
     json_t *ids = json_array();
     TAILQ_FOREACH(job, &ledger->jobs, in_ledger) {
         if (strcmp(job_id_format(job->id, id), wanted) == 0 || strcmp(job->name, wanted) == 0) {
@@ -171,10 +177,10 @@ static struct job *find_job(const struct ledger *ledger, struct call *call, cons
         }
     }
     const struct process *process = ledger_find(ledger, (pid_t)text_number(wanted, INT_MAX));
-    found = found ? found : process ? process->job : NULL;
+    found = found ? found : process ? process->job : nullptr;
     if (json_array_size(ids) > 1) {
         call_fail(call, "AmbiguousJob", json_pack("{s:s, s:O}", "job", wanted, "ids", ids));
-        found = NULL;
+        found = nullptr;
     } else if (!found) {
         call_fail(call, "NoSuchJob", json_pack("{s:s}", "job", wanted));
     }
@@ -186,7 +192,7 @@ static void method_set_cap(struct broker *broker, struct call *call)
 {
     json_int_t uid = -1, threads = 0;
     const char *wanted = json_string_value(call_parameter(call, "job"));
-    const struct job *job = NULL;
+    const struct job *job = nullptr;
     if (call->peer.uid != 0 && call->peer.uid != geteuid()) {
         call_deny(call);
         return;
@@ -207,12 +213,11 @@ static void method_set_cap(struct broker *broker, struct call *call)
         call_fail(call, "Unavailable",
                   json_pack("{s:s+}", "reason", "the cap holds but could not be saved: ", strerror(-error)));
     else
-        call_reply(call, NULL);
+        call_reply(call, nullptr);
 }
 
-static void method_get_info(struct broker *broker, struct call *call)
+static void method_get_info(struct broker *, struct call *call)
 {
-    (void)broker;
     call_reply(call, json_pack("{s:s, s:s, s:s, s:s, s:[s, s]}", "vendor", "allot", "product", "allotd",
                                "version", ALLOT_VERSION, "url", "man:allotd(8)", "interfaces",
                                SERVICE_INTERFACE, BROKER_INTERFACE));
@@ -221,17 +226,16 @@ static void method_get_info(struct broker *broker, struct call *call)
 static const char *description_of(const char *interface, size_t length)
 {
     if (length == strlen(BROKER_INTERFACE) && strncmp(interface, BROKER_INTERFACE, length) == 0)
-        return io_allot_Broker;
+        return broker_description;
     return length == strlen(SERVICE_INTERFACE) && strncmp(interface, SERVICE_INTERFACE, length) == 0
-               ? org_varlink_service
-               : NULL;
+               ? service_description
+               : nullptr;
 }
 
-static void method_get_description(struct broker *broker, struct call *call)
+static void method_get_description(struct broker *, struct call *call)
 {
-    (void)broker;
     const char *interface = json_string_value(call_parameter(call, "interface"));
-    const char *description = interface ? description_of(interface, strlen(interface)) : NULL;
+    const char *description = interface ? description_of(interface, strlen(interface)) : nullptr;
     if (description)
         call_reply(call, json_pack("{s:s}", "description", description));
     else if (interface)

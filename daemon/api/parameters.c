@@ -12,7 +12,7 @@ void call_reject(struct call *call, const char *parameter)
 
 void call_deny(struct call *call)
 {
-    call_fail(call, SERVICE_INTERFACE ".PermissionDenied", NULL);
+    call_fail(call, SERVICE_INTERFACE ".PermissionDenied", nullptr);
 }
 
 void call_no_such_process(struct call *call, pid_t pid)
@@ -23,7 +23,7 @@ void call_no_such_process(struct call *call, pid_t pid)
 json_t *call_parameter(const struct call *call, const char *name)
 {
     json_t *value = json_object_get(call->parameters, name);
-    return json_is_null(value) ? NULL : value;
+    return json_is_null(value) ? nullptr : value;
 }
 
 bool call_number(struct call *call, const char *name, json_int_t minimum, json_int_t maximum,
@@ -51,7 +51,7 @@ bool call_job_id(struct call *call, uint64_t *value)
 bool call_request(struct call *call, struct request *request)
 {
     const json_t *given = call_parameter(call, "request");
-    const char *fault = given ? request_decode(request, given, variable_matters) : NULL;
+    const char *fault = given ? request_decode(request, given, variable_matters) : nullptr;
     if (fault)
         call_reject(call, fault);
     return !fault;

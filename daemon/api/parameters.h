@@ -10,7 +10,7 @@ void call_reject(struct call *call, const char *parameter);
 void call_deny(struct call *call);
 void call_no_such_process(struct call *call, pid_t pid);
 
-/* NULL if it is absent or null. */
+/* null if it is absent or null. */
 json_t *call_parameter(const struct call *call, const char *name);
 
 /* These leave `value` as it is if the parameter is absent. */

@@ -22,7 +22,7 @@ void connection_empty_outbox(struct connection *connection)
 {
     connection->user->buffered_bytes -= connection->queued;
     free(connection->outbox);
-    connection->outbox = NULL;
+    connection->outbox = nullptr;
     connection->sent = connection->queued = connection->capacity = 0;
 }
 
@@ -41,12 +41,12 @@ char *connection_end_long_reply(struct connection *connection)
 {
     struct long_reply *reply = &connection->long_reply;
     if (!reply->stream)
-        return NULL;
+        return nullptr;
     if (fclose(reply->stream) != 0)
         abort();
     free(reply->list.items);
-    reply->stream = NULL;
-    connection->user->in_long_reply = NULL;
+    reply->stream = nullptr;
+    connection->user->in_long_reply = nullptr;
     return reply->text;
 }
 
@@ -78,7 +78,7 @@ char *error_text(const char *error, json_t *parameters)
 
 static char *reply_text(json_t *parameters, bool continues)
 {
-    return encode(json_pack("{s:o*, s:o}", "continues", continues ? json_true() : NULL, "parameters",
+    return encode(json_pack("{s:o*, s:o}", "continues", continues ? json_true() : nullptr, "parameters",
                             parameters ? parameters : json_object()));
 }
 
@@ -137,12 +137,12 @@ bool call_reply_with_fds(struct call *call, json_t *parameters, const int *fds, 
 
 bool call_reply(struct call *call, json_t *parameters)
 {
-    return call_reply_with_fds(call, parameters, NULL, 0);
+    return call_reply_with_fds(call, parameters, nullptr, 0);
 }
 
 bool call_reply_continues(struct call *call, json_t *parameters)
 {
-    return call_send(call, reply_text(parameters, true), NULL, 0);
+    return call_send(call, reply_text(parameters, true), nullptr, 0);
 }
 
 void connection_continue_long_reply(struct connection *connection)
@@ -157,7 +157,7 @@ void connection_continue_long_reply(struct connection *connection)
     }
     if (reply->encoded == list->count) {
         fputs("]}}", reply->stream);
-        call_send(&(struct call){connection}, connection_end_long_reply(connection), NULL, 0);
+        call_send(&(struct call){connection}, connection_end_long_reply(connection), nullptr, 0);
     }
 }
 
@@ -179,12 +179,12 @@ void call_reply_with_list(struct call *call, json_t *parameters, struct long_lis
 
 void call_fail(struct call *call, const char *error, json_t *parameters)
 {
-    call_send(call, error_text(error, parameters), NULL, 0);
+    call_send(call, error_text(error, parameters), nullptr, 0);
 }
 
 void call_refuse(struct call *call, const char *limit, unsigned maximum)
 {
-    call_send(call, refusal_text(limit, maximum), NULL, 0);
+    call_send(call, refusal_text(limit, maximum), nullptr, 0);
 }
 
 bool call_may_pass_fds(const struct call *call)

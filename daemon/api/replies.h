@@ -27,7 +27,7 @@ struct connection {
     struct long_reply {
         struct long_list list;
         size_t encoded;
-        FILE *stream; /* NULL while there is none */
+        FILE *stream; /* null while there is none */
         char *text;
         size_t length;
     } long_reply;

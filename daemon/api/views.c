@@ -53,8 +53,8 @@ static json_t *cpus_text(const struct cpuset *cpus)
 
 static json_t *cores_text(const struct node *node, struct core_list list)
 {
-    struct cpuset cpus = {0};
-    node_add_cpus(node, list, NULL, &cpus);
+    struct cpuset cpus = {};
+    node_add_cpus(node, list, nullptr, &cpus);
     return cpus_text(&cpus);
 }
 
@@ -65,7 +65,7 @@ static json_t *view_node(const struct ledger *ledger)
                      node->core_count, "devices", node->device_count, "divisor", node->divisor,
                      "divisor_for_all", node->divisor_for_all, "reserved",
                      cpus_text(&ledger->machine.config.reserved), "lending", node->lending, "simulated",
-                     ledger->machine.topology_path != NULL, "outside_load", rounded(ledger->outside.cpus));
+                     ledger->machine.topology_path != nullptr, "outside_load", rounded(ledger->outside.cpus));
 }
 
 static json_t *view_devices(const struct node *node)
@@ -133,7 +133,7 @@ json_t *view_status(const struct ledger *ledger, const char *socket_path, bool w
     return json_pack("{s:s, s:I, s:o, s:o, s:o*, s:o, s:o}", "ledger",
                      text_copy_inert(path, sizeof path, socket_path), "owner", (json_int_t)geteuid(), "node",
                      view_node(ledger), "devices", view_devices(ledger->machine.node), "cores",
-                     with_cores ? view_cores(ledger) : NULL, "caps", view_caps(ledger), "jobs",
+                     with_cores ? view_cores(ledger) : nullptr, "caps", view_caps(ledger), "jobs",
                      view_jobs(ledger, viewer));
 }
 
@@ -144,7 +144,7 @@ const char *view_note(const struct ledger *ledger, unsigned member, const struct
     const struct report *report = &process->activity.last_report;
     const struct claim *claim = &roster->claims[member];
     if (roster->members[member].reserved)
-        return NULL;
+        return nullptr;
     /* These two are the program's own words, and may name its files. */
     if (process->record.attached && *process->request.note && viewer_sees(viewer, process->uid))
         return process->request.note;
@@ -155,7 +155,7 @@ const char *view_note(const struct ledger *ledger, unsigned member, const struct
     if (process->activity.barred && !process->activity.no_loans)
         return "gets no loans until it sheds the last one";
     if (roster->policy.grants[member].home.count)
-        return NULL;
+        return nullptr;
     if (claim->device == UNKNOWN_DEVICE)
         return process->facts.visibility.doubt ? process->facts.visibility.doubt
                                                : "sees several devices and is no rank";
@@ -263,12 +263,12 @@ struct member_view *view_members(const struct ledger *ledger, const struct viewe
 
 static json_t *optional(int number)
 {
-    return number >= 0 ? json_integer(number) : NULL;
+    return number >= 0 ? json_integer(number) : nullptr;
 }
 
 static json_t *cpus_if_any(const struct cpuset *cpus)
 {
-    return cpuset_count(cpus) ? cpus_text(cpus) : NULL;
+    return cpuset_count(cpus) ? cpus_text(cpus) : nullptr;
 }
 
 json_t *view_encode_member(const void *member_view)
@@ -281,13 +281,14 @@ json_t *view_encode_member(const void *member_view)
         " s:f, s:f, s:f, s:f, s:f, s:f, s:f, s:o*, s:o*}",
         "pid", view->pid, "uid", (json_int_t)view->uid, "job", view->name, "job_id",
         job_id_format(view->job, id), "command", view->command, "rank", optional(view->rank), "devices",
-        *view->device ? view->device : NULL, "mode", view->mode, "note", *view->note ? view->note : NULL,
-        "budget", view->budget, "loan", view->loan, "threads", view->threads, "applied",
-        optional(view->applied), "cpus", cpus_text(&view->cpus), "home", cpus_text(&view->home), "lent",
-        cpus_text(&view->lent), "bound", view->bound, "mask", cpus_if_any(&view->mask), "intrudes",
-        cpus_if_any(&view->intrudes), "helper_gone", view->helper_gone ? json_true() : NULL, "cpu_use",
-        rounded(view->cpu_use), "cpu_wait", rounded(view->cpu_wait), "seconds", rounded(view->seconds),
-        "cpu_seconds", rounded(view->cpu_seconds), "wait_seconds", rounded(view->wait_seconds),
-        "loan_seconds", rounded(view->loan_seconds), "saturated_seconds", rounded(view->saturated_seconds),
-        "work", work_encode(&view->work), "work_seconds", work_encode(&view->work_seconds));
+        *view->device ? view->device : nullptr, "mode", view->mode, "note",
+        *view->note ? view->note : nullptr, "budget", view->budget, "loan", view->loan, "threads",
+        view->threads, "applied", optional(view->applied), "cpus", cpus_text(&view->cpus), "home",
+        cpus_text(&view->home), "lent", cpus_text(&view->lent), "bound", view->bound, "mask",
+        cpus_if_any(&view->mask), "intrudes", cpus_if_any(&view->intrudes), "helper_gone",
+        view->helper_gone ? json_true() : nullptr, "cpu_use", rounded(view->cpu_use), "cpu_wait",
+        rounded(view->cpu_wait), "seconds", rounded(view->seconds), "cpu_seconds", rounded(view->cpu_seconds),
+        "wait_seconds", rounded(view->wait_seconds), "loan_seconds", rounded(view->loan_seconds),
+        "saturated_seconds", rounded(view->saturated_seconds), "work", work_encode(&view->work),
+        "work_seconds", work_encode(&view->work_seconds));
 }

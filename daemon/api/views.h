@@ -9,7 +9,7 @@
 struct viewer {
     uid_t uid;
     bool sees_all, proc_hides;
-    const char *only_job; /* what Status is to list, or NULL for all jobs */
+    const char *only_job; /* what Status is to list, or null for all jobs */
 };
 
 struct viewer viewer_of(uid_t uid);
@@ -40,7 +40,7 @@ void view_member(struct member_view *view, const struct ledger *ledger, const st
                  int member, const struct viewer *viewer);
 json_t *view_encode_member(const void *view);
 
-/* Why a member is fixed, has no home or gets no loans, or NULL. */
+/* Why a member is fixed, has no home or gets no loans, or null. */
 const char *view_note(const struct ledger *ledger, unsigned member, const struct viewer *viewer);
 
 /* The parameters of a Status reply, but for the members. */

@@ -137,7 +137,7 @@ void process_inherit(struct ledger *ledger, struct process *process, const struc
     struct cgroup_limits cgroups;
     machine_read_cgroups(&ledger->machine, process->pid, &cgroups);
     if (!machine_affinity_confines(&ledger->machine, &cgroups, &terms->affinity))
-        terms->affinity = (struct cpuset){0};
+        terms->affinity = (struct cpuset){};
     machine_confine(&ledger->machine, &cgroups, &terms->affinity, &process->confinement);
 }
 
@@ -185,7 +185,7 @@ void trial_begin(struct ledger *ledger, struct process *process)
     process->record.job = 1;
     process->ancestor_count = 0;
     if (process->pid)
-        process_inherit(ledger, process, NULL);
+        process_inherit(ledger, process, nullptr);
     ledger_insert(ledger, process);
     ledger_update(ledger);
 }

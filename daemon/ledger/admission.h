@@ -17,7 +17,7 @@ void process_interpret(struct ledger *ledger, struct process *process);
 /* Reads its cgroups again, and returns whether its confinement has changed. */
 bool process_follow_limits(struct ledger *ledger, struct process *process);
 
-/* Completes a newcomer's terms with what it inherits from `parent`, which may be NULL. */
+/* Completes a newcomer's terms with what it inherits from `parent`, which may be null. */
 void process_inherit(struct ledger *ledger, struct process *process, const struct process *parent);
 
 /* Whether a newcomer is part of a member that is already running its threads. */

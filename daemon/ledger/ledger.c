@@ -29,7 +29,7 @@ struct job *ledger_find_job(const struct ledger *ledger, uint64_t id, uid_t uid)
 
 static struct process *first_of(const struct job *job)
 {
-    return job ? TAILQ_FIRST(&job->processes) : NULL;
+    return job ? TAILQ_FIRST(&job->processes) : nullptr;
 }
 
 struct process *ledger_first(const struct ledger *ledger)
@@ -52,7 +52,7 @@ struct process *ledger_find_parent(const struct ledger *ledger, const struct pro
             found->record.started <= process->record.started)
             return found;
     }
-    return NULL;
+    return nullptr;
 }
 
 void ledger_insert(struct ledger *ledger, struct process *process)
@@ -99,7 +99,7 @@ void ledger_extract(struct ledger *ledger, struct process *process)
         LIST_REMOVE(job, in_bucket);
         free(job);
     }
-    process->job = NULL;
+    process->job = nullptr;
     if (!--process->user->processes)
         process->user->reserved_ranks = 0;
     process->user->request_bytes -= request_bytes(&process->request);

@@ -23,7 +23,7 @@ struct facts {
     struct visibility visibility;
     int device;              /* an index, NO_DEVICE or UNKNOWN_DEVICE */
     bool picked;             /* the process named that device itself */
-    const char *selected_by; /* the variable with which its launcher chose that device, or NULL */
+    const char *selected_by; /* the variable with which its launcher chose that device, or null */
     unsigned starts;         /* ranks; above 0 it is a launcher */
 };
 
@@ -139,10 +139,10 @@ struct process *ledger_next(const struct process *process);
 
 /* Two users' jobs may have one id only if they are from a stored ledger or a guess, so ANY_USER takes either.
  */
-#define ANY_USER ((uid_t)-1)
+#define ANY_USER ((uid_t) - 1)
 struct job *ledger_find_job(const struct ledger *ledger, uint64_t id, uid_t uid);
 
-/* The nearest of a process's ancestors that is in the ledger for the same user, or NULL. */
+/* The nearest of a process's ancestors that is in the ledger for the same user, or null. */
 struct process *ledger_find_parent(const struct ledger *ledger, const struct process *process);
 
 /* Enters a process in the job that its record names, and takes it out again. */
@@ -162,7 +162,7 @@ static inline struct grant_page *page_of(const struct process *process)
 
 static inline const struct grant *grant_of(const struct ledger *ledger, const struct process *process)
 {
-    return process->member >= 0 ? &ledger->roster.policy.grants[process->member] : NULL;
+    return process->member >= 0 ? &ledger->roster.policy.grants[process->member] : nullptr;
 }
 
 /* Whether its count follows its grant. */

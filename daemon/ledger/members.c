@@ -6,7 +6,7 @@
 #include "daemon/memory.h"
 
 /* Ranks that have not started this long after their job's last arrival are given up on. */
-#define RESERVATION_TIME (50 * SECOND)
+constexpr uint64_t RESERVATION_TIME = 50 * SECOND;
 
 /* The ranks that a job has said it will have on this node. Each has a slot, from 0 on. */
 struct declaration {
@@ -17,7 +17,7 @@ struct declaration {
 
 static struct declaration read_declaration(struct roster *roster, const struct job *job, uint64_t now)
 {
-    struct declaration stated = {0}, guessed = {0};
+    struct declaration stated = {}, guessed = {};
     struct process *process;
     uint64_t last_arrival = 0;
     TAILQ_FOREACH(process, &job->processes, in_job) {
@@ -103,7 +103,7 @@ static struct claim *add_member(struct ledger *ledger, struct member member, boo
         .job = process->job->id,
         .scope = -1,
         .allowed_key = with_affinity ? confinement->allowed_key : 0,
-        .allowed = with_affinity && confinement->allowed_key ? &confinement->allowed : NULL,
+        .allowed = with_affinity && confinement->allowed_key ? &confinement->allowed : nullptr,
         .ceiling = identity->ceiling,
         .resting = !member.reserved && process->activity.resting,
         .pinned = identity->pin > 0,

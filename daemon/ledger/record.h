@@ -43,5 +43,5 @@ struct page_file {
     struct record record;
 };
 
-_Static_assert(sizeof(struct page_file) <= PAGE_BYTES, "a record fits the mapped page");
-_Static_assert(offsetof(struct page_file, record.terms) == 3464, "version 1 ends here");
+static_assert(sizeof(struct page_file) <= PAGE_BYTES, "a record fits the mapped page");
+static_assert(offsetof(struct page_file, record.terms) == 3464, "version 1 ends here");

@@ -42,7 +42,7 @@ static struct origin origin_of(const struct node *node, const struct process *pr
                                          visibility->given.count * sizeof *visibility->given.devices) |
                                    1,
                                true, confinement->limits[0].threads};
-    return (struct origin){0};
+    return (struct origin){};
 }
 
 /* Slurm binds each task to its own part, so the job's CPUs are what its tasks have between them. */
@@ -60,7 +60,7 @@ static void add_to_scope(struct scope *scope, const struct node *node, const str
 static void dissolve_shared(struct ledger *ledger, const struct scope *scopes, const struct origin *origins,
                             unsigned count)
 {
-    struct cpuset used = {0}, shared = {0};
+    struct cpuset used = {}, shared = {};
     for (unsigned i = 0; i < count; i++) {
         struct cpuset overlap = scopes[i].cpus;
         if (!origins[i].may_be_shared)
@@ -79,8 +79,8 @@ static void dissolve_shared(struct ledger *ledger, const struct scope *scopes, c
 struct scope *scopes_assign(struct ledger *ledger, unsigned *count)
 {
     const struct node *node = ledger->machine.node;
-    struct scope *scopes = NULL;
-    struct origin *origins = NULL;
+    struct scope *scopes = nullptr;
+    struct origin *origins = nullptr;
     unsigned found = 0, scope_capacity = 0, origin_capacity = 0;
     for (unsigned member = 0; member < ledger->roster.count; member++) {
         const struct process *process = ledger->roster.members[member].process;
@@ -94,7 +94,7 @@ struct scope *scopes_assign(struct ledger *ledger, unsigned *count)
             found++;
             RESERVE(scopes, scope_capacity, found);
             RESERVE(origins, origin_capacity, found);
-            scopes[index] = (struct scope){0};
+            scopes[index] = (struct scope){};
             origins[index] = origin;
         }
         origins[index].stated_cpus = larger(origins[index].stated_cpus, origin.stated_cpus);

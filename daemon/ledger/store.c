@@ -108,7 +108,7 @@ void stored_close(struct stored *stored)
     close_fd(&stored->reports);
     if (stored->file)
         munmap(stored->file, PAGE_BYTES);
-    stored->file = NULL;
+    stored->file = nullptr;
 }
 
 void store_remove(const struct store *store, struct stored *stored)
@@ -260,10 +260,10 @@ static json_t *read_request(const struct stored *stored)
     uint64_t at = stored->file->record.request_at;
     size_t length = (uint32_t)at;
     if (length > REQUEST_ROOM)
-        return NULL;
+        return nullptr;
     char *text = NEW(char, length);
     ssize_t got = pread(stored->writable, text, length, (off_t)(at >> 32));
-    json_t *request = got == (ssize_t)length ? json_loadb(text, length, 0, NULL) : NULL;
+    json_t *request = got == (ssize_t)length ? json_loadb(text, length, 0, nullptr) : nullptr;
     free(text);
     return request;
 }
@@ -287,7 +287,7 @@ static int restore_one(struct store *store, struct stored *stored, restore_fn *r
     }
     if (status.st_size && !(map_page(stored) && open_fifo(store, stored)))
         return -errno;
-    const struct record *record = stored->file ? &stored->file->record : NULL;
+    const struct record *record = stored->file ? &stored->file->record : nullptr;
     bool known = record && stored->file->page.magic == PAGE_MAGIC;
     if (known && record->pid &&
         (stored->file->page.version != PAGE_VERSION || !record->version ||
@@ -299,7 +299,7 @@ static int restore_one(struct store *store, struct stored *stored, restore_fn *r
         store_remove(store, stored);
         return 0;
     }
-    json_t *request = known ? read_request(stored) : NULL;
+    json_t *request = known ? read_request(stored) : nullptr;
     stored_finish_join(stored);
     int error = request ? restore(context, stored, request) : -EBADMSG;
     json_decref(request);
@@ -310,10 +310,10 @@ void store_restore(struct store *store, restore_fn *restore, void *context)
 {
     struct dirent **entries;
     unsigned left = 0;
-    int count = scandirat(store->directory, ".", &entries, NULL, versionsort);
+    int count = scandirat(store->directory, ".", &entries, nullptr, versionsort);
     for (int i = 0; i < count; i++) {
         struct stored stored = CLOSED;
-        stored.serial = strtoull(entries[i]->d_name, NULL, 10) % INT64_MAX;
+        stored.serial = strtoull(entries[i]->d_name, nullptr, 10) % INT64_MAX;
         if (stored.serial > store->next_serial)
             store->next_serial = stored.serial;
         bool is_page = strcmp(entries[i]->d_name, name_of(stored.serial, "page").text) == 0;
@@ -351,7 +351,7 @@ int store_write_json(const struct store *store, const char *name, const json_t *
 json_t *store_read_json(const struct store *store, const char *name)
 {
     int fd = open_in(store, name, O_RDONLY);
-    json_t *value = fd < 0 ? NULL : json_loadfd(fd, 0, NULL);
+    json_t *value = fd < 0 ? nullptr : json_loadfd(fd, 0, nullptr);
     if (fd >= 0 && !value)
         set_aside(store, name, "json.bad", "it is corrupt");
     close_fd(&fd);

@@ -65,6 +65,6 @@ void stored_finish_join(struct stored *stored);
 void stored_close(struct stored *stored);
 void store_remove(const struct store *store, struct stored *stored);
 
-/* A small JSON file beside the records, replaced as a whole. A missing one reads as NULL. */
+/* A small JSON file beside the records, replaced as a whole. A missing one reads as null. */
 int store_write_json(const struct store *store, const char *name, const json_t *value);
 json_t *store_read_json(const struct store *store, const char *name);

@@ -10,7 +10,7 @@ static bool has_nothing_to_count(const struct user *user, uint64_t now)
 
 struct user *users_get(struct users *users, uid_t uid)
 {
-    struct user *found = NULL;
+    struct user *found = nullptr;
     uint64_t now = clock_coarse();
     for (struct user *user = LIST_FIRST(users), *next; user; user = next) {
         next = LIST_NEXT(user, link);

@@ -2,7 +2,6 @@
  * use. */
 #pragma once
 
-#include <stdbool.h>
 #include <sys/queue.h>
 #include <sys/types.h>
 
@@ -25,7 +24,7 @@ struct allowance {
 };
 
 enum { CALLS_SHARE = 2, REPORTS_SHARE = 4 }; /* at most one part in this many */
-#define ALLOWANCE_BURST (20 * MILLISECOND)
+constexpr uint64_t ALLOWANCE_BURST = 20 * MILLISECOND;
 
 static inline void allowance_charge(struct allowance *allowance, uint64_t cost, uint64_t now)
 {

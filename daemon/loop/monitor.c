@@ -9,9 +9,9 @@
 #include "daemon/log.h"
 #include "daemon/memory.h"
 
-#define CHECK_PERIOD SECOND
+constexpr uint64_t CHECK_PERIOD = SECOND;
 /* How often the daemon looks at the processes whose end cannot wake it. */
-#define END_CHECK_PERIOD (100 * MILLISECOND)
+constexpr uint64_t END_CHECK_PERIOD = 100 * MILLISECOND;
 enum { REPORTS_PER_READ = 32, READS_PER_FIFO = 65536 / sizeof(struct report) / REPORTS_PER_READ };
 
 struct watch {
@@ -37,7 +37,7 @@ static int unwatch(struct process *process)
     if (watch->end_wakes)
         uv_close((uv_handle_t *)&watch->end, on_closed);
     uv_close((uv_handle_t *)&watch->reports, on_closed);
-    process->watch = NULL;
+    process->watch = nullptr;
     return watch->process_handle;
 }
 
@@ -77,7 +77,7 @@ void monitor_detach(struct monitor *monitor, struct process *process)
         return;
     }
     process->record.attached = false;
-    process->activity.last_report = (struct report){0};
+    process->activity.last_report = (struct report){};
     process_interpret(monitor->ledger, process);
     ledger_changed(monitor->ledger, CHANGE_MEMBERS);
 }
@@ -338,6 +338,6 @@ void monitor_stop(struct monitor *monitor)
 {
     FOREACH_PROCESS(process, monitor->ledger)
         close(unwatch(process));
-    uv_close((uv_handle_t *)&monitor->timer, NULL);
+    uv_close((uv_handle_t *)&monitor->timer, nullptr);
     sampler_close(&monitor->sampler);
 }

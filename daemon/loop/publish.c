@@ -3,7 +3,7 @@
 #include "daemon/ledger/members.h"
 
 enum { WAKE_UPS_PER_SECOND = 1000 };
-#define WAKE_UP_BURST (128 * SECOND / WAKE_UPS_PER_SECOND)
+constexpr uint64_t WAKE_UP_BURST = 128 * SECOND / WAKE_UPS_PER_SECOND;
 
 bool process_binds(const struct ledger *ledger, const struct process *process)
 {
@@ -139,7 +139,7 @@ void publish_all(struct publisher *publisher)
     struct ledger *ledger = publisher->ledger;
     ledger_update(ledger);
     if (ledger->unpublished) {
-        publish_counts(publisher, NULL);
+        publish_counts(publisher, nullptr);
         FOREACH_PROCESS(process, ledger) {
             publish(publisher, process);
             process_save(process);

@@ -3,20 +3,20 @@
 
 #include "daemon/ledger/ledger.h"
 
-#define LEASE_TIME SECOND
+constexpr uint64_t LEASE_TIME = SECOND;
 
 enum member_event { MEMBER_JOINED, MEMBER_CHANGED, MEMBER_LEFT };
 
 struct publisher {
     struct ledger *ledger;
-    /* Called while the process is still in the ledger. The roster may be out of date. May be NULL. */
+    /* Called while the process is still in the ledger. The roster may be out of date. May be null. */
     void (*on_event)(void *context, enum member_event event, struct process *process);
     void *context;
     struct allowance wake_ups; /* of helpers */
     bool has_moves_waiting;
 };
 
-/* The urgent part: the counts that have changed, and all of `process`, which may be NULL. */
+/* The urgent part: the counts that have changed, and all of `process`, which may be null. */
 void publish_counts(const struct publisher *publisher, struct process *process);
 
 void publish_all(struct publisher *publisher);

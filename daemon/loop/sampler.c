@@ -5,17 +5,17 @@
 #include "daemon/ledger/admission.h"
 #include "daemon/ledger/members.h"
 
-#define SURVEY_PERIOD SECOND
-#define AVERAGE_PERIOD (500 * MILLISECOND)
-#define LOAD_PERIOD (200 * MILLISECOND)
+constexpr uint64_t SURVEY_PERIOD = SECOND;
+constexpr uint64_t AVERAGE_PERIOD = 500 * MILLISECOND;
+constexpr uint64_t LOAD_PERIOD = 200 * MILLISECOND;
 /* Surveys stop for this sample once they have held up the loop for this long. */
-#define SURVEY_SLICE (2 * MILLISECOND)
+constexpr uint64_t SURVEY_SLICE = 2 * MILLISECOND;
 /* Routine surveys take at most one part in this many of a CPU, however many threads the members have. */
 enum { SURVEY_DUTY = 200, URGENT_SURVEY_DUTY = 50 };
 
 static bool is_in_ledger(void *ledger, pid_t pid)
 {
-    return ledger_find(ledger, pid) != NULL;
+    return ledger_find(ledger, pid) != nullptr;
 }
 
 static void survey_masks(const struct ledger *ledger, struct process *process, uint64_t now)

@@ -4,9 +4,9 @@
 
 /* A training loop waits in bursts, so figures are taken over at least this many seconds where there are any.
  */
-static const double SHORTEST_SPAN = 2;
+constexpr double SHORTEST_SPAN = 2;
 /* Less than this is not shown at all. */
-static const double LEAST_SECONDS = 0.5;
+constexpr double LEAST_SECONDS = 0.5;
 
 void breakdown_add(struct breakdown *breakdown, const struct work *found)
 {
@@ -45,7 +45,7 @@ struct work breakdown_recent(const struct breakdown *breakdown)
     struct work work = breakdown->now.work;
     work.seconds -= since->work.seconds;
     if (work.seconds < LEAST_SECONDS)
-        return (struct work){0};
+        return (struct work){};
     for (int i = 0; i < WORK_FIGURES; i++)
         work.figures[i] -= since->work.figures[i];
     work.worker_starts -= since->work.worker_starts;
@@ -65,5 +65,5 @@ struct work breakdown_total(const struct breakdown *breakdown)
     struct work work = breakdown->now.work;
     if (work.figures[WORK_DATA_WAIT] > work.seconds)
         work.figures[WORK_DATA_WAIT] = work.seconds;
-    return work.seconds < LEAST_SECONDS ? (struct work){0} : work;
+    return work.seconds < LEAST_SECONDS ? (struct work){} : work;
 }

@@ -9,9 +9,9 @@
 void cpu_load_read(struct cpu_load *load, const struct node *node, uint64_t now)
 {
     enum { BUSY_FIELDS = 3 }; /* user, nice and system: the time that some process is charged for */
-    float busy[MAX_CPUS] = {0};
+    float busy[MAX_CPUS] = {};
     float ticks_passed = (float)(now - load->read_at + 1) / SECOND * (float)sysconf(_SC_CLK_TCK);
-    char *text = file_load(NULL, "/proc/stat");
+    char *text = file_load(nullptr, "/proc/stat");
     for (char *rest = text; rest && (rest = strstr(rest, "\ncpu"));) {
         unsigned long cpu = strtoul(rest + strlen("\ncpu"), &rest, 10) % MAX_CPUS;
         uint64_t ticks = 0;

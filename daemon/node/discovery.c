@@ -31,7 +31,7 @@ static unsigned discover_in_file(struct node *node, struct cpuset *local, hwloc_
     size_t count = 0;
     struct pci_function *functions =
         NEW(struct pci_function, hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PCI_DEVICE));
-    for (hwloc_obj_t object = NULL; (object = hwloc_get_next_pcidev(topology, object)); count++) {
+    for (hwloc_obj_t object = nullptr; (object = hwloc_get_next_pcidev(topology, object)); count++) {
         const struct hwloc_pcidev_attr_s *pci = &object->attr->pcidev;
         functions[count] =
             (struct pci_function){.vendor = pci->vendor_id, .model = pci->device_id, .class = pci->class_id};
@@ -77,7 +77,7 @@ static unsigned discover_live(struct node *node, struct cpuset *local, const str
         glob_t nodes;
         sprintf(path, PCI_DIRECTORY "/%s/{drm,accel}/%s[0-9]*", pci.address,
                 *vendor->node_prefix ? vendor->node_prefix : "accel");
-        if (glob(path, GLOB_BRACE, NULL, &nodes) == 0)
+        if (glob(path, GLOB_BRACE, nullptr, &nodes) == 0)
             text_copy_inert(device->node, sizeof device->node, strrchr(nodes.gl_pathv[0], '/') + 1);
         globfree(&nodes);
     }
@@ -113,7 +113,7 @@ bool discover_devices(struct node *node, struct cpuset *local, hwloc_topology_t 
         sprintf(node->devices[i].pci.address, "device%u", i);
     }
     number_nodes(node);
-    discover_amd_order(node, topology ? NULL : "/sys/class/kfd/kfd/topology/nodes");
+    discover_amd_order(node, topology ? nullptr : "/sys/class/kfd/kfd/topology/nodes");
     return true;
 }
 
@@ -199,7 +199,7 @@ static unsigned read_kfd_places(const struct node *node, const char *directory, 
  * stand in, since the driver numbers those in the same pass over the cards. */
 void discover_amd_order(struct node *node, const char *kfd_directory)
 {
-    uint16_t places[MAX_DEVICES] = {0};
+    uint16_t places[MAX_DEVICES] = {};
     unsigned cards = 0;
     for (unsigned i = 0; i < node->device_count; i++)
         cards += node->devices[i].vendor == AMD;
@@ -208,6 +208,6 @@ void discover_amd_order(struct node *node, const char *kfd_directory)
         struct device *device = &node->devices[i];
         if (device->vendor == AMD)
             device->place =
-                from_kfd ? places[i] : strtoul(device->node + strlen(vendors[AMD].node_prefix), NULL, 10);
+                from_kfd ? places[i] : strtoul(device->node + strlen(vendors[AMD].node_prefix), nullptr, 10);
     }
 }

@@ -8,7 +8,7 @@
 
 enum { NUMA_OF_LOCAL_CPUS = -2 };
 
-/* Adds the devices in `topology`, or this machine's if that is NULL, and sets the CPUs that are local to each
+/* Adds the devices in `topology`, or this machine's if that is null, and sets the CPUs that are local to each
  * where they are known. A device's NUMA node is left as NUMA_OF_LOCAL_CPUS, unless it has no such CPUs. False
  * if there are too many. */
 bool discover_devices(struct node *node, struct cpuset *local, hwloc_topology_t topology,
@@ -22,5 +22,5 @@ void discover_names(struct node *node);
 void discover_nvidia_names(struct node *node, const char *directory);
 
 /* Sets the place of each AMD card, from a directory like /sys/class/kfd/kfd/topology/nodes, which may be
- * NULL. */
+ * null. */
 void discover_amd_order(struct node *node, const char *kfd_directory);

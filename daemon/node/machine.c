@@ -49,7 +49,7 @@ bool machine_read_cgroups(const struct machine *machine, pid_t pid, struct cgrou
     cgroup_read_limits(cgroups, &machine->mounts, membership);
     cpuset_and(&cgroups->cpus, &machine->online);
     if (cpuset_equal(&cgroups->cpus, &machine->online))
-        cgroups->cpus = (struct cpuset){0};
+        cgroups->cpus = (struct cpuset){};
     return length > 0;
 }
 

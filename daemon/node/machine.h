@@ -7,7 +7,7 @@
 #include "daemon/policy/policy.h"
 
 struct machine {
-    const char *config_path, *topology_path; /* either may be NULL */
+    const char *config_path, *topology_path; /* either may be null */
     struct config config;
     struct node *node;
     struct cpuset online;

@@ -18,11 +18,11 @@ static bool is_allots_own(pid_t pid, const struct cpuset *granted)
 
 void masks_read(struct masks *masks, const struct meter *meter, const struct cpuset *granted)
 {
-    struct pid_list threads = {0};
+    struct pid_list threads = {};
     for (unsigned i = 0; i < meter->count && threads.count < MAX_THREADS_READ; i++)
         if (!is_allots_own(meter->processes[i].pid, granted))
             process_list_threads(meter->processes[i].pid, &threads);
-    masks->all = masks->outside = (struct cpuset){0};
+    masks->all = masks->outside = (struct cpuset){};
     for (unsigned i = 0; i < threads.count && i < MAX_THREADS_READ; i++) {
         struct cpuset mask;
         struct process_stat stat;

@@ -6,7 +6,7 @@
 /* A fork bomb must not take the daemon with it. The rest counts as load from outside. */
 enum { MAX_THREADS_SURVEYED = 4096 };
 
-#define UNREAD UINT64_MAX
+constexpr uint64_t UNREAD = UINT64_MAX;
 
 /* How far a counter has risen. It may also fall, when threads end. */
 static uint64_t advance(uint64_t *last, uint64_t now)
@@ -127,9 +127,9 @@ void meter_survey(struct meter *meter, pid_t root, bool (*separate)(void *contex
                   uint64_t now)
 {
     struct meter previous = *meter;
-    struct survey survey = {0};
+    struct survey survey = {};
     bool first = previous.processes[0].wait == UNREAD;
-    meter->processes = NULL;
+    meter->processes = nullptr;
     meter->count = 0;
 
     for (struct tree_walk walk = tree_walk_start(root); tree_walk_next(&walk);) {
@@ -164,5 +164,5 @@ void meter_survey(struct meter *meter, pid_t root, bool (*separate)(void *contex
 void meter_clear(struct meter *meter)
 {
     free(meter->processes);
-    *meter = (struct meter){0};
+    *meter = (struct meter){};
 }

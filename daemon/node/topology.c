@@ -29,8 +29,8 @@ struct found_core {
 
 static hwloc_obj_t numa_of(hwloc_topology_t topology, hwloc_obj_t object)
 {
-    hwloc_obj_t best = NULL;
-    for (hwloc_obj_t numa = NULL; (numa = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_NUMANODE, numa));)
+    hwloc_obj_t best = nullptr;
+    for (hwloc_obj_t numa = nullptr; (numa = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_NUMANODE, numa));)
         if (hwloc_bitmap_intersects(numa->cpuset, object->cpuset) &&
             (!best || hwloc_bitmap_weight(numa->cpuset) < hwloc_bitmap_weight(best->cpuset)))
             best = numa;
@@ -45,7 +45,7 @@ static unsigned kind_of(hwloc_topology_t topology, hwloc_obj_t object)
     unsigned count = 0;
     int kind = hwloc_cpukinds_get_by_cpuset(topology, object->cpuset, 0);
     if (kind >= 0)
-        hwloc_cpukinds_get_info(topology, kind, NULL, NULL, &count, &infos, 0);
+        hwloc_cpukinds_get_info(topology, kind, nullptr, nullptr, &count, &infos, 0);
     for (unsigned i = 0; i < count; i++)
         if (strcmp(infos[i].name, "CoreType") == 0)
             return strcmp(infos[i].value, "IntelAtom") == 0;
@@ -55,7 +55,7 @@ static unsigned kind_of(hwloc_topology_t topology, hwloc_obj_t object)
 static unsigned find_cores(hwloc_topology_t topology, const struct config *config, struct found_core *found)
 {
     unsigned count = 0;
-    for (hwloc_obj_t cpu = NULL; (cpu = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_PU, cpu));) {
+    for (hwloc_obj_t cpu = nullptr; (cpu = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_PU, cpu));) {
         if (cpu->os_index >= MAX_CPUS || cpuset_has(&config->reserved, cpu->os_index))
             continue;
         hwloc_obj_t object = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_CORE, cpu);
@@ -97,7 +97,7 @@ static int by_domain_and_place(const void *a, const void *b)
  * and a job is as slow as its slowest rank. */
 static void order_cores(struct found_core *found, unsigned count)
 {
-    unsigned total[2] = {0}, passed[2] = {0};
+    unsigned total[2] = {}, passed[2] = {};
     for (unsigned i = 0; i < count; i++)
         total[found[i].kind]++;
     for (unsigned i = 0; i < count; i++)
@@ -129,12 +129,12 @@ static void add_cores(struct node *node, hwloc_topology_t topology, const struct
         node->domains[node->domain_count - 1].core_count++;
         node->cores[i] = found[i].core;
         node->cores[i].domain = node->domain_count - 1;
-        node_add_cpus(node, (struct core_list){&(uint16_t){i}, 1}, NULL, &node->cpus);
+        node_add_cpus(node, (struct core_list){&(uint16_t){i}, 1}, nullptr, &node->cpus);
     }
     node->core_count = count;
     node->processors = cpuset_count(&node->cpus);
 
-    struct hwloc_distances_s *matrix = NULL;
+    struct hwloc_distances_s *matrix = nullptr;
     unsigned matrices = 1;
     hwloc_distances_get_by_type(topology, HWLOC_OBJ_NUMANODE, &matrices, &matrix,
                                 HWLOC_DISTANCES_KIND_MEANS_LATENCY, 0);
@@ -165,8 +165,8 @@ static void place_device(struct node *node, unsigned device, const struct found_
  * a device. */
 static int numa_of_device(hwloc_topology_t topology, const struct cpuset *local)
 {
-    hwloc_obj_t found = NULL;
-    for (hwloc_obj_t cpu = NULL; (cpu = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_PU, cpu));) {
+    hwloc_obj_t found = nullptr;
+    for (hwloc_obj_t cpu = nullptr; (cpu = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_PU, cpu));) {
         if (cpu->os_index >= MAX_CPUS || !cpuset_has(local, cpu->os_index))
             continue;
         hwloc_obj_t numa = numa_of(topology, cpu);
@@ -182,8 +182,8 @@ static void explain_refusal(const char *xml, char *error)
 {
     char head[8192];
     file_read(head, sizeof head, "%s", xml);
-    const char *tag = strstr(head, "<topology"), *version = tag ? strstr(tag, "version=") : NULL;
-    long major = version ? strtol(version + strlen("version=") + 1, NULL, 10) : 0;
+    const char *tag = strstr(head, "<topology"), *version = tag ? strstr(tag, "version=") : nullptr;
+    long major = version ? strtol(version + strlen("version=") + 1, nullptr, 10) : 0;
     if (major > HWLOC_VERSION_MAJOR)
         snprintf(error, ERROR_SIZE,
                  "%s is in the format of hwloc %ld.0, which hwloc " HWLOC_VERSION
@@ -197,7 +197,7 @@ static void explain_refusal(const char *xml, char *error)
 /* This is no error: one file may serve nodes of several sizes, and a CPU may be offline for a while. */
 static void warn_of_missing_cpus(hwloc_topology_t topology, const struct cpuset *reserved)
 {
-    struct cpuset missing = {0};
+    struct cpuset missing = {};
     char text[CPUSET_TEXT_SIZE];
     CPUSET_FOREACH(cpu, reserved)
         if (!hwloc_bitmap_isset(hwloc_topology_get_topology_cpuset(topology), cpu))
@@ -238,7 +238,7 @@ static bool fill(struct node *node, hwloc_topology_t topology, bool live, const 
     struct found_core *found = NEW(struct found_core, hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PU));
     struct cpuset *local = NEW(struct cpuset, MAX_DEVICES);
     unsigned count = find_cores(topology, config, found);
-    bool filled = count && discover_devices(node, local, live ? NULL : topology, config);
+    bool filled = count && discover_devices(node, local, live ? nullptr : topology, config);
     if (filled) {
         find_domains(found, count, local, node->device_count);
         order_cores(found, count);
@@ -276,7 +276,7 @@ struct node *topology_load(const char *xml, const struct config *config, char er
         warn_of_missing_cpus(topology, &config->reserved);
     } else {
         free(node);
-        node = NULL;
+        node = nullptr;
     }
     hwloc_topology_destroy(topology);
     return node;

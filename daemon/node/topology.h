@@ -4,5 +4,5 @@
 #include "daemon/config.h"
 #include "daemon/policy/node.h"
 
-/* This machine, or the one in an hwloc XML file. The caller frees it. NULL, with `error`, on failure. */
+/* This machine, or the one in an hwloc XML file. The caller frees it. null, with `error`, on failure. */
 struct node *topology_load(const char *xml, const struct config *config, char error[ERROR_SIZE]);

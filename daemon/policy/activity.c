@@ -5,13 +5,13 @@
 #include "common/rules/formula.h"
 #include "common/sys/text.h"
 
-#define SHED_TIME SECOND
-#define STALL_TIME SECOND
+constexpr uint64_t SHED_TIME = SECOND;
+constexpr uint64_t STALL_TIME = SECOND;
 /* Long enough that a job's pauses, such as for a checkpoint, do not resize its neighbours. */
-#define REST_TIME (5 * SECOND)
-#define RESTING_LOAD 0.25F
+constexpr uint64_t REST_TIME = 5 * SECOND;
+constexpr float RESTING_LOAD = 0.25F;
 /* A pool's cores go to pools the moment it is idle, but to other members only after this long. */
-#define POOL_LINGER (250 * MILLISECOND)
+constexpr uint64_t POOL_LINGER = 250 * MILLISECOND;
 
 static unsigned pool_demand(const struct activity *activity)
 {
@@ -120,7 +120,7 @@ void activity_sample(struct activity *activity, const struct grant *grant, const
     if (grant && !activity->borrowed && !sample.loan)
         spread_observe(&activity->spread, now, used, waiting, grant->cores.count);
     else
-        activity->spread = (struct spread){0};
+        activity->spread = (struct spread){};
     if (used + waiting >= RESTING_LOAD || pool_demand(activity))
         activity->exerted_at = now;
     activity->resting = now - activity->exerted_at > REST_TIME;

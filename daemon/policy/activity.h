@@ -40,7 +40,7 @@ void activity_granted(struct activity *activity, unsigned threads, unsigned loan
 /* Returns false if the report says nothing new. */
 bool activity_report(struct activity *activity, const struct report *report, uint64_t now);
 
-/* `grant` is NULL for a launcher. */
+/* `grant` is null for a launcher. */
 void activity_sample(struct activity *activity, const struct grant *grant,
                      const struct measurement *measured);
 

@@ -185,7 +185,7 @@ static unsigned form_bundles(const struct policy *policy, struct claim_list list
     unsigned count = 0;
     while (list.count) {
         struct claim_list users_claims = fair_take(policy->claims, &list, BY_USER);
-        unsigned on_device[1 + MAX_DEVICES] = {0}; /* one more than the bundle's index */
+        unsigned on_device[1 + MAX_DEVICES] = {}; /* one more than the bundle's index */
         for (unsigned i = 0; i < users_claims.count; i++) {
             int device = policy->claims[users_claims.indices[i]].device;
             const struct grant *grant = &policy->grants[users_claims.indices[i]];

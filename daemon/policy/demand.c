@@ -5,21 +5,24 @@
 #include "common/rules/formula.h"
 #include "common/sys/cpuset.h"
 
-#define SHORTEST_HOLD (80 * MILLISECOND)
-#define LONGEST_HOLD (2560 * MILLISECOND)
-#define DIP (200 * MILLISECOND)
-#define FIRST_BACKOFF (250 * MILLISECOND)
-#define LONGEST_BACKOFF (16 * SECOND)
+constexpr uint64_t SHORTEST_HOLD = 80 * MILLISECOND;
+constexpr uint64_t LONGEST_HOLD = 2560 * MILLISECOND;
+constexpr uint64_t DIP = 200 * MILLISECOND;
+constexpr uint64_t FIRST_BACKOFF = 250 * MILLISECOND;
+constexpr uint64_t LONGEST_BACKOFF = 16 * SECOND;
 /* A release that is undone this soon gained the borrower less than it cost the owner. */
-#define FLAP (300 * MILLISECOND)
+constexpr uint64_t FLAP = 300 * MILLISECOND;
 
-#define SHORTEST_SPREAD (400 * MILLISECOND)
-#define LONGEST_SPREAD (12800 * MILLISECOND)
+constexpr uint64_t SHORTEST_SPREAD = 400 * MILLISECOND;
+constexpr uint64_t LONGEST_SPREAD = 12800 * MILLISECOND;
 /* Waiting is measured about once a second at worst, so that is how late a member may be seen to miss its
  * cores. */
-#define SPREAD_FLAP (2 * SECOND)
+constexpr uint64_t SPREAD_FLAP = 2 * SECOND;
 
-static const float NOISE = 0.25F, SATURATED = 0.75F, SLACK = 0.7F, RISE = 0.5F;
+constexpr float NOISE = 0.25F;
+constexpr float SATURATED = 0.75F;
+constexpr float SLACK = 0.7F;
+constexpr float RISE = 0.5F;
 
 static unsigned threads_for(float load)
 {

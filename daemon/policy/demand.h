@@ -2,16 +2,15 @@
  * supplies the time. */
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
 
 #include "common/sys/clock.h"
 
 /* How often members are measured. An owner that wakes is noticed within two of these. */
-#define SAMPLE_PERIOD (40 * MILLISECOND)
+constexpr uint64_t SAMPLE_PERIOD = 40 * MILLISECOND;
 
 /* Below this many CPUs, a member is idle. */
-#define IDLE_LOAD 0.05F
+constexpr float IDLE_LOAD = 0.05F;
 
 struct sample {
     uint64_t now;

@@ -68,7 +68,7 @@ static void give(struct owners *owners, unsigned index, unsigned core)
 {
     struct policy *policy = owners->policy;
     int last_owner = owners->of_core[core];
-    owners->last_searcher = NULL;
+    owners->last_searcher = nullptr;
     if (last_owner == NOBODY) {
         owners->unowned--;
     } else {
@@ -90,7 +90,7 @@ static bool has_other_cpus_of(const struct owners *owners, unsigned index, unsig
     const struct claim *claim = &owners->policy->claims[index];
     const struct core *shared = &owners->policy->node->cores[core];
     const struct claim *owner =
-        owners->of_core[core] >= 0 ? &owners->policy->claims[owners->of_core[core]] : NULL;
+        owners->of_core[core] >= 0 ? &owners->policy->claims[owners->of_core[core]] : nullptr;
     if (!owner || owners->shared[core] || claim->scope < 0 || owner->scope != claim->scope ||
         !claim->allowed || !owner->allowed)
         return false;
@@ -195,7 +195,7 @@ static bool grow(struct owners *owners, unsigned index)
         return false;
     /* In a crowd, one member after another would search all cores with the same result. */
     const struct claim *claim = &policy->claims[index],
-                       *last = grant->cores.count ? NULL : owners->last_searcher;
+                       *last = grant->cores.count ? nullptr : owners->last_searcher;
     bool repeats = last && last->uid == claim->uid && last->allowed_key == claim->allowed_key &&
                    last->scope == claim->scope;
     int unowned = repeats ? NOBODY : nearest_unowned(owners, index);
@@ -207,7 +207,7 @@ static bool grow(struct owners *owners, unsigned index)
         return false;
     struct candidates found = owners->last_found =
         repeats ? owners->last_found : find_candidates(owners, index);
-    owners->last_searcher = grant->cores.count ? NULL : claim;
+    owners->last_searcher = grant->cores.count ? nullptr : claim;
     if (take_from_owner(owners, index, found.same_user))
         return true;
     int liked = grant->home.count ? grant->home.cores[0] : NOBODY;
@@ -264,10 +264,10 @@ void separate_homes(struct policy *policy, const struct scope *scopes)
     const struct node *node = policy->node;
     struct owners owners; /* not cleared, since it is large */
     owners.policy = policy;
-    owners.scheduled = (struct cpuset){0};
+    owners.scheduled = (struct cpuset){};
     owners.unowned = node->core_count;
     owners.housed = 0;
-    owners.last_searcher = NULL;
+    owners.last_searcher = nullptr;
     memset(owners.shared, 0, node->core_count);
     owners.has_lost = memset(policy->scratch[1], 0, policy->count * sizeof *owners.has_lost);
     for (unsigned core = 0; core < node->core_count; core++)

@@ -138,14 +138,14 @@ static void mark_owners_cores(struct pass *pass)
             enum core_state state = k < need ? TAKEN : k < lately ? IDLE : grant->homeless ? VACANT : UNUSED;
             pass->state[grant->cores.cores[k]] = larger(pass->state[grant->cores.cores[k]], state);
         }
-        grant->lent = grant->spread = (struct core_list){0};
+        grant->lent = grant->spread = (struct core_list){};
         grant->lent_for_long = usage->slow;
     }
-    policy->free = policy->vacant = (struct cpuset){0};
+    policy->free = policy->vacant = (struct cpuset){};
     memset(pass->idle_in_domain, 0, sizeof pass->idle_in_domain);
     for (unsigned core = 0; core < node->core_count; core++) {
         if (pass->state[core] <= UNUSED)
-            node_add_cpus(node, (struct core_list){&(uint16_t){core}, 1}, NULL,
+            node_add_cpus(node, (struct core_list){&(uint16_t){core}, 1}, nullptr,
                           pass->state[core] == VACANT ? &policy->vacant : &policy->free);
         pass->given_to[core] = NOBODY;
         pass->idle += pass->state[core] != TAKEN;

@@ -9,7 +9,7 @@ void node_assign_homes(struct node *node)
     unsigned count = at_least_one(node->device_count);
     for (unsigned i = 0; i < count; i++)
         recipients[i] = (struct recipient){.distance = node_distances(node, (int)i), .weight = 1};
-    partition(node, NULL, recipients, count, node->home_cores);
+    partition(node, nullptr, recipients, count, node->home_cores);
     for (unsigned i = 0; i < count; i++)
         node->homes[i] = recipients[i].home;
 }

@@ -49,7 +49,7 @@ void node_assign_homes(struct node *node);
 /* How far each domain is from a device. Without one, all are equally near. */
 const uint8_t *node_distances(const struct node *node, int device);
 
-/* How many of a core's CPUs are in `allowed`, which may be NULL for all. */
+/* How many of a core's CPUs are in `allowed`, which may be null for all. */
 static inline unsigned core_cpus_within(const struct core *core, const struct cpuset *allowed)
 {
     unsigned count = allowed ? 0 : core->cpu_count;

@@ -131,7 +131,7 @@ unsigned partition(const struct node *node, const struct cpuset *allowed, struct
         all.end[index] = total;
     }
     for (unsigned i = 0; i < count; i++)
-        recipients[i].home = (struct core_list){0};
+        recipients[i].home = (struct core_list){};
 
     /* Where cores are too few, give them all again to each of several batches. A batch takes every nth
      * recipient, so that it spans the devices. */

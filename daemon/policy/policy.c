@@ -15,7 +15,7 @@ void policy_clear(struct policy *policy)
     free(policy->lent_cores);
     for (unsigned i = 0; i < SCRATCH_ARRAYS; i++)
         free(policy->scratch[i]);
-    *policy = (struct policy){0};
+    *policy = (struct policy){};
 }
 
 static void reserve(struct policy *policy, unsigned count)
@@ -55,7 +55,7 @@ void policy_budget(struct policy *policy, const struct node *node, const struct 
     size_t partitions = scope_count * 2 + 1;
     for (unsigned i = 0; i < count; i++) {
         policy->fair_order[i] = i;
-        partitions += claims[i].allowed != NULL;
+        partitions += claims[i].allowed != nullptr;
     }
     RESERVE(policy->home_cores, policy->home_capacity,
             partitions * (node->core_count + 2 * node->device_count + 2));
@@ -70,7 +70,7 @@ void policy_budget(struct policy *policy, const struct node *node, const struct 
     for (unsigned i = 0; i < count; i++) {
         struct grant *grant = &policy->grants[i];
         grant->guaranteed = claims[i].running ? claims[i].running : grant->budget;
-        grant->home = grant->homeless ? (struct core_list){0} : grant->cores;
+        grant->home = grant->homeless ? (struct core_list){} : grant->cores;
     }
 }
 
@@ -108,7 +108,7 @@ void policy_place(const struct policy *policy, unsigned index, struct placement 
     const struct cpuset *allowed = policy->claims[index].allowed;
     const struct grant *grant = &policy->grants[index];
     /* No core is nearer than another to a member without a home, which would have them all without allot. */
-    placement->base = grant->home.count ? (struct cpuset){0} : policy->vacant;
+    placement->base = grant->home.count ? (struct cpuset){} : policy->vacant;
     if (allowed)
         cpuset_and(&placement->base, allowed);
     node_add_cpus(node, grant->cores, allowed, &placement->base);

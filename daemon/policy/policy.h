@@ -36,7 +36,7 @@ struct claim {
     int device;     /* an index, NO_DEVICE or UNKNOWN_DEVICE */
     int scope;      /* an index, or -1 for the node itself */
 
-    const struct cpuset *allowed; /* NULL: anywhere */
+    const struct cpuset *allowed; /* null: anywhere */
     uint64_t allowed_key;         /* the same for equal sets */
     struct limit limits[MAX_LIMITS];
     unsigned limit_count;
@@ -86,7 +86,7 @@ struct usage {
 struct load {
     const struct usage *usages; /* one for each claim */
     unsigned outside;           /* CPUs that other processes keep busy */
-    const float *core_busy;     /* from 0 to 1, to tell where that is; may be NULL */
+    const float *core_busy;     /* from 0 to 1, to tell where that is; may be null */
 };
 
 /* The claims that share one limit, in fair order. */

@@ -10,7 +10,7 @@ enum { DEVICELESS = MAX_DEVICES, BUCKETS };
 struct region {
     unsigned processors, cores, device_count;
     unsigned awaited_devices; /* those of them whose tasks have not arrived */
-    const bool *devices;      /* NULL: all of the node's */
+    const bool *devices;      /* null: all of the node's */
     struct core_list homes[MAX_DEVICES];
 };
 

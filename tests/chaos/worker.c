@@ -5,7 +5,6 @@
 #include <allot.h>
 #include <err.h>
 #include <poll.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -38,18 +37,18 @@ int main(int argc, char **argv)
     allot_pool *pool;
     if (argc != 2)
         errx(2, "usage: worker PAUSE_MS");
-    if (allot_join(NULL, &member) < 0 || allot_pool_new(member, &pool) < 0)
+    if (allot_join(nullptr, &member) < 0 || allot_pool_new(member, &pool) < 0)
         errx(1, "cannot start a pool");
 
     uint64_t expected[ITEMS];
     for (size_t item = 0; item < ITEMS; item++)
         expected[item] = compute(item);
 
-    int pause = (int)strtol(argv[1], NULL, 10);
+    int pause = (int)strtol(argv[1], nullptr, 10);
     for (char question;;) {
         bool asked = poll(&(struct pollfd){STDIN_FILENO, POLLIN, 0}, 1, pause) > 0;
         memset(results, 0, sizeof results);
-        allot_for(pool, ITEMS, add_items, NULL);
+        allot_for(pool, ITEMS, add_items, nullptr);
         if (memcmp(results, expected, sizeof results) != 0)
             abort();
         if (!asked)

@@ -7,7 +7,7 @@
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     char *text = fuzz_text(data, size), error[ERROR_SIZE] = "";
-    struct config config = {0};
+    struct config config = {};
     if (config_parse(&config, text, size, "file", error))
         assert(config.divisor >= 1 && config.devices >= -1 && config.devices <= MAX_DEVICES &&
                config.further_count <= MAX_FURTHER_IDS);

@@ -59,11 +59,11 @@ static void check_list(const struct device_list *list, unsigned devices)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     char *text = fuzz_text(data, size);
-    struct machine machine = {0};
+    struct machine machine = {};
     struct request input = read_input(&machine, text), *request = &input;
 
     struct device devices[MAX_DEVICES];
-    unsigned count = devices_select(devices, machine.functions, machine.count, NULL, 0);
+    unsigned count = devices_select(devices, machine.functions, machine.count, nullptr, 0);
     count = count < MAX_DEVICES ? count : MAX_DEVICES;
     for (unsigned i = 0; i < count; i++) {
         const char *prefix = vendors[devices[i].vendor].node_prefix;

@@ -11,7 +11,7 @@ int main(int argc, char **argv)
 {
     char *pattern;
     glob_t inputs;
-    assert(argc == 2 && asprintf(&pattern, "%s/*", argv[1]) > 0 && glob(pattern, 0, NULL, &inputs) == 0);
+    assert(argc == 2 && asprintf(&pattern, "%s/*", argv[1]) > 0 && glob(pattern, 0, nullptr, &inputs) == 0);
     for (size_t i = 0; i < inputs.gl_pathc; i++) {
         size_t size;
         char *input = file_load(&size, "%s", inputs.gl_pathv[i]);

@@ -14,7 +14,7 @@ enum { MESSAGE_LIMIT = 5000 };
 
 static void check_reply(const char *message)
 {
-    json_t *parameters = NULL;
+    json_t *parameters = nullptr;
     int error = varlink_parse_reply(message, &parameters);
     assert(error == -EBADMSG ? !parameters : json_is_object(parameters));
     assert(error != -EREMOTEIO || json_is_string(json_object_get(parameters, "error")));
@@ -34,12 +34,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         return 0;
     assert(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0);
 
-    struct varlink_inbox inbox = {0};
+    struct varlink_inbox inbox = {};
     const char *sent = (const char *)data + 1, *end = (const char *)data + size, *expected = sent;
     ssize_t received = -EAGAIN;
     for (ssize_t piece = data[0] * 8 + 1; sent < end && received == -EAGAIN; sent += piece) {
         piece = piece < end - sent ? piece : end - sent;
-        assert(varlink_send(sockets[0], sent, piece, NULL, 0) == piece);
+        assert(varlink_send(sockets[0], sent, piece, nullptr, 0) == piece);
         while ((received = varlink_receive(&inbox, sockets[1], MESSAGE_LIMIT)) > 0) {
             for (const char *message; (message = varlink_next(&inbox)); expected += strlen(message) + 1) {
                 assert(strcmp(message, expected) == 0);

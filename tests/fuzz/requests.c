@@ -36,7 +36,7 @@ static bool check_replies(struct varlink_client *client)
     ssize_t received;
     while ((received = varlink_receive(&client->inbox, client->socket, SIZE_MAX)) > 0) {
         for (const char *message; (message = varlink_next(&client->inbox));) {
-            json_t *parameters = NULL;
+            json_t *parameters = nullptr;
             assert(varlink_parse_reply(message, &parameters) != -EBADMSG);
             json_decref(parameters);
         }

@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <sched.h>
 #include <slurm/spank.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <sys/prctl.h>
 #include <unistd.h>

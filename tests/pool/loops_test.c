@@ -12,9 +12,8 @@ static struct coverage {
     allot_loop options;
 } coverage;
 
-static void cover(void *arg, size_t begin, size_t end, unsigned worker)
+static void cover(void *, size_t begin, size_t end, unsigned worker)
 {
-    (void)arg;
     size_t grain = coverage.options.grain ? coverage.options.grain : 1;
     unsigned bound = coverage.options.threads ? coverage.options.threads : allot_pool_workers(pool);
     coverage.faults += begin >= end || begin % grain || worker >= bound || !allot_in_loop() ||
@@ -43,7 +42,7 @@ TEST(every_item_runs_once_in_every_split)
             for (size_t size = 0; size < LENGTH(sizes); size++) {
                 coverage.options = variants[variant];
                 coverage.options.split = split;
-                allot_for_with(pool, &coverage.options, sizes[size], cover, NULL);
+                allot_for_with(pool, &coverage.options, sizes[size], cover, nullptr);
                 assert_covered(sizes[size]);
             }
     assert_false(allot_in_loop());
@@ -51,16 +50,16 @@ TEST(every_item_runs_once_in_every_split)
 
 TEST(back_to_back_loops_do_not_mix)
 {
-    coverage.options = (allot_loop){0};
+    coverage.options = (allot_loop){};
     for (size_t round = 0; round < 5000; round++) {
-        allot_for(pool, round % 70, cover, NULL);
+        allot_for(pool, round % 70, cover, nullptr);
         assert_covered(round % 70);
     }
 }
 
 TEST(the_largest_loop_does_not_overflow)
 {
-    assert_true(items_run(NULL, SIZE_MAX) == SIZE_MAX);
+    assert_true(items_run(nullptr, SIZE_MAX) == SIZE_MAX);
     assert_true(items_run(&(allot_loop){.grain = 1000, .split = ALLOT_STATIC}, SIZE_MAX) == SIZE_MAX);
     assert_true(items_run(&(allot_loop){.grain = SIZE_MAX / 3 + 1, .split = ALLOT_DYNAMIC}, SIZE_MAX) ==
                 SIZE_MAX);
@@ -68,7 +67,7 @@ TEST(the_largest_loop_does_not_overflow)
 
 TEST(a_null_pool_runs_here)
 {
-    assert_int_equal(items_run(NULL, 100), 100);
+    assert_int_equal(items_run(nullptr, 100), 100);
     assert_int_equal(items_run(&(allot_loop){.threads = 4, .split = ALLOT_STATIC}, 100), 100);
 }
 
@@ -105,9 +104,8 @@ struct stall {
     _Atomic size_t done;
 };
 
-static void stall_one(void *arg, size_t begin, size_t end, unsigned worker)
+static void stall_one(void *arg, size_t begin, size_t end, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     struct stall *stall = arg;
     if (begin <= stall->item && stall->item < end)
         WAIT_UNTIL(stall->done == stall->n - (end - begin));
@@ -130,12 +128,12 @@ static void sleep_through(void *longest, size_t begin, size_t end, unsigned work
     size_t *most = (size_t *)longest + worker;
     *most = end - begin > *most ? end - begin : *most;
     /* Longer than any kernel's tick. */
-    nanosleep(&(struct timespec){.tv_nsec = 11000000}, NULL);
+    nanosleep(&(struct timespec){.tv_nsec = 11000000}, nullptr);
 }
 
 TEST(slow_items_are_claimed_one_at_a_time)
 {
-    size_t longest[2] = {0};
+    size_t longest[2] = {};
     allot_for(pool, 40, sleep_through, longest);
     assert_int_equal(longest[0], 1);
     assert_in_range(longest[1], 0, 1);
@@ -148,7 +146,7 @@ static void record_part(void *parts, size_t begin, size_t end, unsigned worker)
 
 TEST(a_static_split_gives_the_first_parts_one_more)
 {
-    size_t parts[10] = {0};
+    size_t parts[10] = {};
     allot_for_with(pool, &(allot_loop){.split = ALLOT_STATIC}, 13, record_part, parts);
     assert_memory_equal(parts, ((size_t[]){0, 3, 3, 6, 6, 9, 9, 11, 11, 13}), sizeof parts);
     allot_for_with(pool, &(allot_loop){.grain = 4, .threads = 3, .split = ALLOT_STATIC}, 13, record_part,
@@ -182,7 +180,7 @@ TEST(a_cap_holds_for_its_pool_alone)
     unsigned bound = allot_pool_workers(capped);
     allot_pool_limit(capped, 2);
     use_threads(5);
-    struct gauge gauge = {0};
+    struct gauge gauge = {};
     allot_for_with(capped, &(allot_loop){.split = ALLOT_DYNAMIC}, 500, pass_gauge, &gauge);
     assert_in_range(gauge.peak, 1, 2);
     assert_int_equal(allot_pool_workers(capped), bound);
@@ -197,9 +195,8 @@ struct nest {
     _Atomic size_t *leaves;
 };
 
-static void descend(void *arg, size_t begin, size_t end, unsigned worker)
+static void descend(void *arg, size_t begin, size_t end, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     struct nest inner = *(struct nest *)arg;
     for (inner.depth--; begin < end; begin++)
         if (inner.depth > 0) {
@@ -213,12 +210,12 @@ static void descend(void *arg, size_t begin, size_t end, unsigned worker)
 static void *run_nest(void *nest)
 {
     allot_for(pool, 4, descend, nest);
-    return NULL;
+    return nullptr;
 }
 
 TEST(nested_loops_stay_within_the_grant)
 {
-    struct gauge gauge = {0};
+    struct gauge gauge = {};
     _Atomic size_t leaves = 0;
     run_nest(&(struct nest){5, &gauge, &leaves});
     assert_int_equal(leaves, 1024);
@@ -242,19 +239,19 @@ static void nest_among_callers(void *arg, size_t begin, size_t end, unsigned wor
 static void *call_from_thread(void *callers)
 {
     allot_for(pool, 1, nest_among_callers, callers);
-    return NULL;
+    return nullptr;
 }
 
 TEST(several_callers_share_the_grant)
 {
-    struct gauge gauge = {0};
+    struct gauge gauge = {};
     _Atomic size_t leaves = 0;
     pthread_t threads[3];
     struct callers callers = {{.expected = 3}, {.expected = 3}, {4, &gauge, &leaves}};
     for (size_t i = 0; i < LENGTH(threads); i++)
-        assert_int_equal(pthread_create(&threads[i], NULL, call_from_thread, &callers), 0);
+        assert_int_equal(pthread_create(&threads[i], nullptr, call_from_thread, &callers), 0);
     for (size_t i = 0; i < LENGTH(threads); i++)
-        pthread_join(threads[i], NULL);
+        pthread_join(threads[i], nullptr);
     assert_int_equal(leaves, 3 * 256);
     assert_in_range(gauge.peak, 1, allot_pool_threads(pool) > 3 ? allot_pool_threads(pool) : 3);
 }
@@ -285,31 +282,31 @@ static void cover_tile(void *arg, const allot_tile *tile, unsigned worker)
 
 TEST(tiles_cover_the_grid)
 {
-    assert_int_equal(allot_for_tiles(pool, NULL, 203, 101, 8, 16, cover_tile, NULL), 0);
+    assert_int_equal(allot_for_tiles(pool, nullptr, 203, 101, 8, 16, cover_tile, nullptr), 0);
     assert_covered(203 * 101);
-    assert_int_equal(allot_for_tiles(pool, NULL, 5, 0, 8, 16, cover_tile, NULL), 0);
-    assert_int_equal(allot_for_tiles(pool, NULL, 5, 5, 0, 16, cover_tile, NULL), -EINVAL);
-    assert_int_equal(allot_for_tiles(pool, NULL, SIZE_MAX, SIZE_MAX, 8, 16, cover_tile, NULL), -EOVERFLOW);
+    assert_int_equal(allot_for_tiles(pool, nullptr, 5, 0, 8, 16, cover_tile, nullptr), 0);
+    assert_int_equal(allot_for_tiles(pool, nullptr, 5, 5, 0, 16, cover_tile, nullptr), -EINVAL);
+    assert_int_equal(allot_for_tiles(pool, nullptr, SIZE_MAX, SIZE_MAX, 8, 16, cover_tile, nullptr),
+                     -EOVERFLOW);
     assert_covered(0);
 }
 
-static void fold_series(void *arg, size_t begin, size_t end, void *sum)
+static void fold_series(void *, size_t begin, size_t end, void *sum)
 {
-    (void)arg;
     for (; begin < end; begin++)
         *(float *)sum += 1 / (float)(begin + 1);
 }
 
-static void add_floats(void *arg, void *sum, const void *part)
+static void add_floats(void *, void *sum, const void *part)
 {
-    (void)arg;
     *(float *)sum += *(const float *)part;
 }
 
 static float series(allot_pool *on, const allot_loop *options)
 {
     float sum = 0;
-    assert_int_equal(allot_reduce(on, options, 100000, fold_series, add_floats, NULL, &sum, sizeof sum), 0);
+    assert_int_equal(allot_reduce(on, options, 100000, fold_series, add_floats, nullptr, &sum, sizeof sum),
+                     0);
     return sum;
 }
 
@@ -318,7 +315,7 @@ TEST(a_reduction_gives_the_same_bits_on_any_threads)
     const allot_loop variants[] = {{0}, {.grain = 1}, {.grain = 333, .split = ALLOT_STATIC}};
     for (size_t i = 0; i < 5 * LENGTH(variants); i++) {
         fesetround(i < LENGTH(variants) ? FE_TONEAREST : FE_UPWARD);
-        float serial = series(NULL, &variants[i % LENGTH(variants)]),
+        float serial = series(nullptr, &variants[i % LENGTH(variants)]),
               parallel = series(pool, &variants[i % LENGTH(variants)]);
         assert_memory_equal(&serial, &parallel, sizeof serial);
         assert_float_equal(parallel, 12.09015, 0.002);
@@ -328,18 +325,16 @@ TEST(a_reduction_gives_the_same_bits_on_any_threads)
 
 /* Merging is right only from left to right, and the size takes the partials off the stack. */
 struct stretch {
-    _Alignas(64) size_t begin, end, breaks;
+    alignas(64) size_t begin, end, breaks;
 };
 
-static void fold_stretch(void *arg, size_t begin, size_t end, void *partial)
+static void fold_stretch(void *, size_t begin, size_t end, void *partial)
 {
-    (void)arg;
     *(struct stretch *)partial = (struct stretch){begin, end, (uintptr_t)partial % 64};
 }
 
-static void merge_stretch(void *arg, void *result, const void *partial)
+static void merge_stretch(void *, void *result, const void *partial)
 {
-    (void)arg;
     struct stretch *left = result;
     const struct stretch *right = partial;
     left->breaks += right->breaks + (left->end != right->begin);
@@ -348,14 +343,16 @@ static void merge_stretch(void *arg, void *result, const void *partial)
 
 TEST(a_reduction_merges_in_order)
 {
-    struct stretch whole = {0};
-    assert_int_equal(allot_reduce(pool, NULL, 0, fold_stretch, merge_stretch, NULL, &whole, sizeof whole), 0);
+    struct stretch whole = {};
     assert_int_equal(
-        allot_reduce(pool, NULL, SIZE_MAX, fold_stretch, merge_stretch, NULL, &whole, sizeof whole), 0);
+        allot_reduce(pool, nullptr, 0, fold_stretch, merge_stretch, nullptr, &whole, sizeof whole), 0);
+    assert_int_equal(
+        allot_reduce(pool, nullptr, SIZE_MAX, fold_stretch, merge_stretch, nullptr, &whole, sizeof whole), 0);
     assert_true(whole.end == SIZE_MAX);
     assert_int_equal(whole.breaks, 0);
-    assert_int_equal(allot_reduce(pool, NULL, 9, fold_stretch, merge_stretch, NULL, &whole, 0), -EINVAL);
-    assert_int_equal(allot_reduce(pool, NULL, 9, fold_stretch, merge_stretch, NULL, &whole, SIZE_MAX),
+    assert_int_equal(allot_reduce(pool, nullptr, 9, fold_stretch, merge_stretch, nullptr, &whole, 0),
+                     -EINVAL);
+    assert_int_equal(allot_reduce(pool, nullptr, 9, fold_stretch, merge_stretch, nullptr, &whole, SIZE_MAX),
                      -ENOMEM);
 }
 
@@ -375,7 +372,7 @@ TEST(workers_adopt_the_rounding_mode)
     allot_group *group;
     assert_int_equal(allot_group_new(pool, &group), 0);
     struct meeting meeting = {.expected = 4};
-    assert_int_equal(allot_for_detached(pool, group, NULL, 4, count_upward, &meeting), 0);
+    assert_int_equal(allot_for_detached(pool, group, nullptr, 4, count_upward, &meeting), 0);
     fesetround(FE_TONEAREST);
     allot_group_wait(group);
     allot_group_free(group);
@@ -392,30 +389,29 @@ static int cover_task(int task, int tasks, void *expected_tasks)
 TEST(a_launch_runs_each_task_and_returns_a_failure)
 {
     int tasks = (int)allot_pool_threads(pool), result = 1;
-    assert_int_equal(allot_launch(pool, NULL, 0, cover_task, &tasks), 0);
+    assert_int_equal(allot_launch(pool, nullptr, 0, cover_task, &tasks), 0);
     assert_covered(tasks);
-    assert_int_equal(allot_gang(pool, NULL, 0, cover_task, &tasks, &result), 0);
+    assert_int_equal(allot_gang(pool, nullptr, 0, cover_task, &tasks, &result), 0);
     assert_int_equal(result, 0);
     assert_covered(tasks);
 
     tasks = 80;
-    assert_int_equal(allot_launch(pool, NULL, tasks, cover_task, &tasks), -7);
+    assert_int_equal(allot_launch(pool, nullptr, tasks, cover_task, &tasks), -7);
     assert_covered(tasks);
-    assert_int_equal(allot_gang(pool, NULL, tasks, cover_task, &tasks, &result), 0);
+    assert_int_equal(allot_gang(pool, nullptr, tasks, cover_task, &tasks, &result), 0);
     assert_int_equal(result, -7);
     assert_covered(tasks);
 
-    assert_int_equal(allot_launch(pool, NULL, -1, cover_task, &tasks), -EINVAL);
-    assert_int_equal(allot_gang(pool, NULL, 4097, cover_task, &tasks, NULL), -EINVAL);
+    assert_int_equal(allot_launch(pool, nullptr, -1, cover_task, &tasks), -EINVAL);
+    assert_int_equal(allot_gang(pool, nullptr, 4097, cover_task, &tasks, nullptr), -EINVAL);
     assert_covered(0);
 }
 
-static void run_gangs(void *met, size_t begin, size_t end, unsigned worker)
+static void run_gangs(void *met, size_t begin, size_t end, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     for (; begin < end; begin++) {
         struct meeting meeting = {.expected = 7};
-        if (allot_gang(pool, NULL, 7, meet_in_gang, &meeting, NULL) == 0)
+        if (allot_gang(pool, nullptr, 7, meet_in_gang, &meeting, nullptr) == 0)
             *(_Atomic unsigned *)met += meeting.arrived;
     }
 }
@@ -452,5 +448,5 @@ int main(void)
         ON_ANY_THREADS(a_launch_runs_each_task_and_returns_a_failure),
         ON_ANY_THREADS(gangs_meet_even_when_every_worker_is_busy),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

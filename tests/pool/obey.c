@@ -25,9 +25,8 @@ static _Atomic unsigned running, turns, finished;
 static _Atomic bool stopped;
 static unsigned width;
 
-static void hold(void *arg)
+static void hold(void *)
 {
-    (void)arg;
     unsigned turn = turns;
     for (running++; !stopped && turns == turn;)
         usleep(200);
@@ -40,9 +39,8 @@ static void hold_items(void *arg, size_t begin, size_t end, unsigned worker)
     hold(arg);
 }
 
-static int hold_then_meet(int task, int tasks, void *arg)
+static int hold_then_meet([[maybe_unused]] int task, int tasks, void *arg)
 {
-    (void)task;
     while (!stopped)
         hold(arg);
     for (finished++; (int)finished < tasks;)
@@ -53,20 +51,20 @@ static int hold_then_meet(int task, int tasks, void *arg)
 static void *run_loop(void *arg)
 {
     allot_for_with(pool, &(allot_loop){.split = ALLOT_DYNAMIC}, width, hold_items, arg);
-    return NULL;
+    return nullptr;
 }
 
 static void *run_gang(void *arg)
 {
-    allot_gang(pool, NULL, (int)width, hold_then_meet, arg, NULL);
-    return NULL;
+    allot_gang(pool, nullptr, (int)width, hold_then_meet, arg, nullptr);
+    return nullptr;
 }
 
 static void *run_tasks(void *arg)
 {
     for (unsigned i = 0; i < width; i++)
-        allot_submit(queue, group, NULL, hold, arg);
-    return NULL;
+        allot_submit(queue, group, nullptr, hold, arg);
+    return nullptr;
 }
 
 static void replace_descriptors(const char *path, int flags)
@@ -83,20 +81,20 @@ static void obey(const char *command, const char *argument)
     void *(*work)(void *) = strcmp(command, "start") == 0   ? run_loop
                             : strcmp(command, "gang") == 0  ? run_gang
                             : strcmp(command, "tasks") == 0 ? run_tasks
-                                                            : NULL;
+                                                            : nullptr;
     if (work) {
-        width = strtoul(argument, NULL, 10);
+        width = strtoul(argument, nullptr, 10);
         stopped = false;
-        pthread_create(&thread, NULL, work, NULL);
+        pthread_create(&thread, nullptr, work, nullptr);
     } else if (strcmp(command, "turn") == 0) {
         turns++;
     } else if (strcmp(command, "stop") == 0) {
         stopped = true;
-        pthread_join(thread, NULL);
+        pthread_join(thread, nullptr);
         allot_group_wait(group);
     } else if (strcmp(command, "name") == 0) {
         stopped = true;
-        allot_for_with(pool, &(allot_loop){.name = argument}, 3, hold_items, NULL);
+        allot_for_with(pool, &(allot_loop){.name = argument}, 3, hold_items, nullptr);
     } else if (strcmp(command, "read") == 0 || strcmp(command, "edit") == 0) {
         replace_descriptors(argument, strcmp(command, "read") == 0 ? O_RDONLY : O_RDWR);
     }
@@ -106,7 +104,7 @@ int main(void)
 {
     allot_member *member;
     int error;
-    if ((error = allot_join(NULL, &member)) || (error = allot_pool_new(member, &pool)) ||
+    if ((error = allot_join(nullptr, &member)) || (error = allot_pool_new(member, &pool)) ||
         (error = allot_queue_new(pool, 0, &queue)) || (error = allot_group_new(pool, &group))) {
         fprintf(stderr, "obey: %s\n", strerror(-error));
         _exit(1);

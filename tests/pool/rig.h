@@ -33,13 +33,12 @@ static inline void open_pool(unsigned threads)
     assert_int_equal(allot_pool_threads(pool), threads);
 }
 
-static inline int close_pool(void **state)
+static inline int close_pool(void **)
 {
-    (void)state;
     allot_pool_free(pool);
     allot_leave(member);
-    pool = NULL;
-    member = NULL;
+    pool = nullptr;
+    member = nullptr;
     return 0;
 }
 
@@ -49,10 +48,10 @@ static inline int open_stated_pool(void **state)
     return 0;
 }
 
-#define TEST(name) static void name(__attribute__((unused)) void **state)
+#define TEST(name) static void name([[maybe_unused]] void **state)
 #define ON_THREADS(count, name)                                                                              \
     {                                                                                                        \
-#name " on " #count, name, open_stated_pool, close_pool, &(unsigned)                                 \
+        #name " on " #count, name, open_stated_pool, close_pool, &(unsigned)                                 \
         {                                                                                                    \
             count                                                                                            \
         }                                                                                                    \
@@ -115,9 +114,8 @@ static inline void count_task(void *counter)
     ++*(_Atomic unsigned *)counter;
 }
 
-static inline void count_items(void *counter, size_t begin, size_t end, unsigned worker)
+static inline void count_items(void *counter, size_t begin, size_t end, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     *(_Atomic size_t *)counter += end - begin;
 }
 

@@ -30,7 +30,7 @@ static void require(bool condition, const char *what)
 static unsigned random_below(unsigned bound)
 {
     static _Atomic unsigned threads;
-    static _Thread_local unsigned seed;
+    static thread_local unsigned seed;
     if (!seed)
         seed = ++threads;
     return rand_r(&seed) % bound;
@@ -80,10 +80,10 @@ static void run_in_group(struct round *round, bool as_one_loop)
     require(allot_group_new(pool, &group) == 0, "no group");
     /* A lane's task must not wait for that lane, so only the outermost round uses it. */
     for (unsigned i = 0; i < round->n && !as_one_loop; i++)
-        require(allot_submit(queues[random_below(round->depth == DEPTH ? 3 : 2)], group, NULL, run_item,
+        require(allot_submit(queues[random_below(round->depth == DEPTH ? 3 : 2)], group, nullptr, run_item,
                              &round->items[i]) == 0,
                 "no task");
-    require(!as_one_loop || allot_for_detached(pool, group, NULL, round->n, run_range, round) == 0,
+    require(!as_one_loop || allot_for_detached(pool, group, nullptr, round->n, run_range, round) == 0,
             "no loop");
     require(allot_group_wait(group) == 0, "a task was lost");
     allot_group_free(group);
@@ -97,7 +97,7 @@ static void run_round(int depth)
     for (unsigned i = 0; i < round.n; i++)
         round.items[i].round = &round;
     if (form == GANG)
-        require(allot_gang(pool, NULL, round.n, run_after_barrier, &round, NULL) == 0, "no gang");
+        require(allot_gang(pool, nullptr, round.n, run_after_barrier, &round, nullptr) == 0, "no gang");
     else if (form == TASKS || form == DETACHED)
         run_in_group(&round, form == DETACHED);
     else
@@ -107,9 +107,8 @@ static void run_round(int depth)
         require(round.items[i].runs == (i < round.n), "an item did not run exactly once");
 }
 
-static void count(void *total, size_t begin, size_t end, unsigned worker)
+static void count(void *total, size_t begin, size_t end, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     *(size_t *)total += end - begin;
 }
 
@@ -146,7 +145,7 @@ int main(void)
 {
     alarm(200); /* ends a hang, which would otherwise block the test that reads the output */
     allot_interpreter *interpreter;
-    require(allot_join(NULL, &member) == 0 && allot_pool_new(member, &pool) == 0 &&
+    require(allot_join(nullptr, &member) == 0 && allot_pool_new(member, &pool) == 0 &&
                 allot_queue_new(pool, 0, &queues[0]) == 0 &&
                 allot_interpreter_new(pool, ALLOT_ON_ACCELERATOR, 1, false, &interpreter) == 0,
             "no pool");
@@ -154,7 +153,7 @@ int main(void)
     queues[2] = allot_interpreter_queue(interpreter, ALLOT_DEVICE);
     pthread_t threads[CALLERS - 1];
     for (int i = 0; i < CALLERS - 1; i++)
-        require(pthread_create(&threads[i], NULL, keep_running, NULL) == 0, "no thread");
+        require(pthread_create(&threads[i], nullptr, keep_running, nullptr) == 0, "no thread");
 
     for (unsigned shown = 0; poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, random_below(2)) == 0;) {
         unsigned grant = allot_threads(member);
@@ -167,7 +166,7 @@ int main(void)
 
     stopping = true;
     for (int i = 0; i < CALLERS - 1; i++)
-        pthread_join(threads[i], NULL);
+        pthread_join(threads[i], nullptr);
     allot_interpreter_free(interpreter, ALLOT_DRAIN);
     allot_queue_free(queues[0], ALLOT_DRAIN);
     allot_pool_free(pool);

@@ -25,7 +25,7 @@ static void close_queue(void)
 
 static void submit(allot_queue *to, allot_group *in, allot_task_fn *fn, void *arg)
 {
-    faults += allot_submit(to, in, NULL, fn, arg) != 0;
+    faults += allot_submit(to, in, nullptr, fn, arg) != 0;
 }
 
 static void increment(void *plain)
@@ -69,9 +69,8 @@ TEST(a_wait_covers_the_tasks_that_tasks_submit)
 
 static void branch_and_wait(void *level);
 
-static void wait_for_children(void *level, size_t begin, size_t end, unsigned worker)
+static void wait_for_children(void *level, size_t begin, size_t end, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     allot_group *children;
     faults += allot_group_new(pool, &children) != 0;
     for (; begin < end; begin++)
@@ -108,7 +107,7 @@ TEST(tasks_fill_the_grant_with_nobody_waiting)
     for (unsigned round = 1; round <= 3; round++) {
         struct meeting meeting = {.expected = allot_pool_threads(pool)};
         for (unsigned i = 0; i < meeting.expected; i++)
-            submit(queue, NULL, meet_in_task, &meeting);
+            submit(queue, nullptr, meet_in_task, &meeting);
         WAIT_UNTIL(counter == round * meeting.expected);
         allot_pool_deactivate(pool);
     }
@@ -127,7 +126,7 @@ static void hold_worker_index(void *gauge)
 TEST(a_queue_keeps_to_its_width)
 {
     open_queue(3);
-    struct gauge gauge = {0};
+    struct gauge gauge = {};
     for (int i = 0; i < 1000; i++)
         submit(queue, group, hold_worker_index, &gauge);
     assert_int_equal(allot_group_wait(group), 0);
@@ -151,7 +150,7 @@ static void stop_at_gate(void *arg)
 
 static void block(allot_queue *blocked, struct gate *gate)
 {
-    submit(blocked, NULL, stop_at_gate, gate);
+    submit(blocked, nullptr, stop_at_gate, gate);
     WAIT_UNTIL(gate->reached);
 }
 
@@ -165,12 +164,12 @@ TEST(a_waiter_helps_with_its_own_group_only)
     open_queue(0);
     allot_queue *other;
     assert_int_equal(allot_queue_new(pool, 0, &other), 0);
-    struct gate gate = {0};
+    struct gate gate = {};
     block(other, &gate);
     pid_t thread = 0;
-    submit(queue, NULL, count_task, &counter);
+    submit(queue, nullptr, count_task, &counter);
     submit(queue, group, record_thread, &thread);
-    submit(queue, NULL, count_task, &counter);
+    submit(queue, nullptr, count_task, &counter);
     assert_int_equal(allot_group_wait(group), 0);
     assert_int_equal(thread, gettid());
     assert_int_equal(counter, 0);
@@ -183,21 +182,20 @@ TEST(a_waiter_helps_with_its_own_group_only)
 static void resubmit_until_counted(void *arg)
 {
     if (counter == 0)
-        submit(queue, NULL, resubmit_until_counted, arg);
+        submit(queue, nullptr, resubmit_until_counted, arg);
 }
 
 TEST(a_task_that_resubmits_itself_starves_nobody)
 {
     open_queue(0);
-    submit(queue, NULL, resubmit_until_counted, NULL);
-    submit(queue, NULL, count_task, &counter);
+    submit(queue, nullptr, resubmit_until_counted, nullptr);
+    submit(queue, nullptr, count_task, &counter);
     WAIT_UNTIL(counter == 1);
     close_queue();
 }
 
-static void note_caller(void *caller, size_t begin, size_t end, unsigned worker)
+static void note_caller(void *caller, size_t begin, size_t end, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     faults += *(pid_t *)caller == gettid();
     counter += end - begin;
 }
@@ -207,7 +205,7 @@ TEST(a_detached_loop_keeps_the_caller_out)
     open_queue(0);
     pid_t caller = gettid();
     for (int i = 0; i < 10; i++)
-        assert_int_equal(allot_for_detached(pool, group, NULL, 1000, note_caller, &caller), 0);
+        assert_int_equal(allot_for_detached(pool, group, nullptr, 1000, note_caller, &caller), 0);
     assert_int_equal(allot_group_wait(group), 0);
     assert_int_equal(counter, 10000);
 
@@ -241,7 +239,7 @@ TEST(interpreters_get_the_planned_queues)
         assert_plan(ALLOT_ON_ACCELERATOR, 1000, false, (unsigned[]){rows[row][1], 1, 1, 0});
         assert_plan(ALLOT_ON_CPU, 1001, false, (unsigned[]){rows[row][2], 0, 1, 1});
         assert_plan(ALLOT_ON_CPU, 1001, true, (unsigned[]){0, 1, 1, 1});
-        close_pool(NULL);
+        close_pool(nullptr);
     }
 }
 
@@ -268,7 +266,7 @@ static void expect_turn(void *ticket)
 TEST(a_lane_runs_in_order_and_does_not_narrow_a_loop)
 {
     open_interpreter();
-    struct gate gate = {0};
+    struct gate gate = {};
     block(queue_of(ALLOT_DEVICE), &gate);
     for (size_t i = 0; i < LENGTH(tickets); i++)
         submit(queue_of(ALLOT_DEVICE), group, expect_turn, &tickets[i]);
@@ -284,13 +282,13 @@ static void hop(void *arg)
 {
     unsigned hops = ++counter;
     if (hops < 400)
-        submit(queue_of(3 - hops % 4), NULL, hop, arg);
+        submit(queue_of(3 - hops % 4), nullptr, hop, arg);
 }
 
 TEST(draining_follows_tasks_from_queue_to_queue)
 {
     open_interpreter();
-    submit(queue_of(ALLOT_HOST), NULL, hop, NULL);
+    submit(queue_of(ALLOT_HOST), nullptr, hop, nullptr);
     allot_interpreter_free(interpreter, ALLOT_DRAIN);
     assert_int_equal(counter, 400);
     close_queue();
@@ -315,8 +313,8 @@ TEST(cancelling_drops_what_has_not_started)
         allot_group *dropped;
         assert_int_equal(allot_group_new(pool, &dropped), 0);
         _Atomic unsigned reached = 0;
-        repeat_on_gc(NULL);
-        submit(queue_of(role), NULL, hold_until_cancelled, &reached);
+        repeat_on_gc(nullptr);
+        submit(queue_of(role), nullptr, hold_until_cancelled, &reached);
         WAIT_UNTIL(reached);
         for (int i = 0; i < 100; i++)
             submit(queue_of(role), dropped, count_task, &counter);
@@ -331,13 +329,13 @@ TEST(cancelling_drops_what_has_not_started)
 
 TEST(bad_arguments_are_refused)
 {
-    allot_pool *unmade = NULL;
-    assert_int_equal(allot_pool_new(NULL, &unmade), -EINVAL);
+    allot_pool *unmade = nullptr;
+    assert_int_equal(allot_pool_new(nullptr, &unmade), -EINVAL);
     assert_null(unmade);
-    assert_int_equal(allot_queue_new(NULL, 0, &queue), -EINVAL);
-    assert_int_equal(allot_group_new(pool, NULL), -EINVAL);
-    assert_int_equal(allot_submit(NULL, NULL, NULL, count_task, NULL), -EINVAL);
-    assert_int_equal(allot_for_detached(pool, NULL, NULL, 1, count_items, NULL), -EINVAL);
+    assert_int_equal(allot_queue_new(nullptr, 0, &queue), -EINVAL);
+    assert_int_equal(allot_group_new(pool, nullptr), -EINVAL);
+    assert_int_equal(allot_submit(nullptr, nullptr, nullptr, count_task, nullptr), -EINVAL);
+    assert_int_equal(allot_for_detached(pool, nullptr, nullptr, 1, count_items, nullptr), -EINVAL);
     assert_int_equal(allot_interpreter_new(pool, 7, 1, false, &interpreter), -EINVAL);
 }
 
@@ -353,23 +351,22 @@ TEST(the_profile_sees_each_loop_and_task)
     open_queue(0);
     allot_pool_profile(pool, log_span, log);
     items_run(&(allot_loop){.name = "relu"}, 50);
-    items_run(NULL, 7);
-    allot_gang(pool, NULL, 2, meet_in_gang, &(struct meeting){0}, NULL);
-    allot_launch(pool, "fused", 3, meet_in_gang, &(struct meeting){0});
+    items_run(nullptr, 7);
+    allot_gang(pool, nullptr, 2, meet_in_gang, &(struct meeting){}, nullptr);
+    allot_launch(pool, "fused", 3, meet_in_gang, &(struct meeting){});
     assert_int_equal(allot_submit(queue, group, "copy", count_task, &counter), 0);
     allot_group_wait(group);
-    allot_pool_profile(pool, NULL, NULL);
-    items_run(NULL, 9);
+    allot_pool_profile(pool, nullptr, nullptr);
+    items_run(nullptr, 9);
     assert_string_equal(log, "relu:50 loop:7 gang:2 fused:3 copy:0 ");
     close_queue();
 }
 
 /* Leaves the last thread of a gang spinning after the others have gone to sleep. */
-static int end_last(int task, int tasks, void *unused)
+static int end_last(int task, int tasks, void *)
 {
-    (void)unused;
     if (task == tasks - 1)
-        nanosleep(&(struct timespec){.tv_nsec = 3000000}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = 3000000}, nullptr);
     return 0;
 }
 
@@ -383,10 +380,10 @@ TEST(a_task_is_not_left_to_a_worker_beyond_the_grant)
 {
     open_queue(1);
     for (int round = 0; round < 20; round++) {
-        assert_int_equal(allot_gang(pool, NULL, 3, end_last, NULL, NULL), 0);
+        assert_int_equal(allot_gang(pool, nullptr, 3, end_last, nullptr, nullptr), 0);
         counter = 0;
-        submit(queue, NULL, count_task, &counter);
-        allot_for(pool, 1, wait_for_a_task, NULL);
+        submit(queue, nullptr, count_task, &counter);
+        allot_for(pool, 1, wait_for_a_task, nullptr);
         assert_int_equal(counter, 1);
     }
     close_queue();
@@ -403,7 +400,7 @@ TEST(a_detached_loop_rounds_as_its_caller_does)
     open_queue(0);
     use_threads(2);
     fesetround(FE_UPWARD);
-    int error = allot_for_detached(pool, group, NULL, 1000, check_rounding, NULL);
+    int error = allot_for_detached(pool, group, nullptr, 1000, check_rounding, nullptr);
     fesetround(FE_TONEAREST);
     assert_int_equal(error, 0);
     allot_group_wait(group);
@@ -430,5 +427,5 @@ int main(void)
         ON_THREADS(2, bad_arguments_are_refused),
         ON_THREADS(2, the_profile_sees_each_loop_and_task),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -45,28 +45,28 @@ TEST(workers_start_on_first_use_are_shared_and_end_with_the_last_pool)
     allot_pool_free(first);
     use_threads(5);
     assert_int_equal(workers(), 4);
-    close_pool(NULL);
+    close_pool(nullptr);
     WAIT_UNTIL(workers() == 0);
 }
 
 static void *count_workers(void *count)
 {
     *(unsigned *)count = workers();
-    return NULL;
+    return nullptr;
 }
 
-static int count_workers_from_a_new_thread(int task, int tasks, void *count)
+static int count_workers_from_a_new_thread(int task, [[maybe_unused]] int tasks, void *count)
 {
-    (void)tasks;
     pthread_t thread;
-    return task == 1 && (pthread_create(&thread, NULL, count_workers, count) || pthread_join(thread, NULL));
+    return task == 1 &&
+           (pthread_create(&thread, nullptr, count_workers, count) || pthread_join(thread, nullptr));
 }
 
 TEST(a_thread_started_inside_a_task_does_not_pass_for_a_worker)
 {
     WAIT_UNTIL(workers() == 0);
     unsigned count = 0;
-    assert_int_equal(allot_gang(pool, NULL, 2, count_workers_from_a_new_thread, &count, NULL), 0);
+    assert_int_equal(allot_gang(pool, nullptr, 2, count_workers_from_a_new_thread, &count, nullptr), 0);
     assert_int_equal(count, 1);
 }
 
@@ -88,7 +88,7 @@ static void count_blocked(void *arg, size_t begin, size_t end, unsigned worker)
     static struct meeting meeting = {.expected = 5};
     meet_in_loop(&meeting, begin, end, worker);
     sigset_t blocked;
-    pthread_sigmask(SIG_BLOCK, NULL, &blocked);
+    pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
     *(_Atomic unsigned *)arg += sigismember(&blocked, SIGTERM) && !sigismember(&blocked, SIGSEGV);
 }
 
@@ -106,7 +106,7 @@ static void record_placement(void *threads, unsigned thread)
 
 TEST(the_affinity_callback_runs_once_on_each_thread)
 {
-    pid_t threads[5] = {0}, before[5];
+    pid_t threads[5] = {}, before[5];
     use_threads(3);
     allot_pool_affinity(pool, record_placement, threads);
     assert_int_equal(threads[0], gettid());
@@ -116,7 +116,7 @@ TEST(the_affinity_callback_runs_once_on_each_thread)
     assert_memory_equal(threads, before, sizeof before);
     for (size_t i = 0; i < LENGTH(threads); i++)
         assert_int_equal(tgkill(getpid(), threads[i], 0), 0);
-    allot_pool_affinity(pool, NULL, NULL);
+    allot_pool_affinity(pool, nullptr, nullptr);
 }
 
 static void record_cpu_count(void *counts, size_t begin, size_t end, unsigned worker)
@@ -130,18 +130,18 @@ static void record_cpu_count(void *counts, size_t begin, size_t end, unsigned wo
 
 TEST(workers_do_not_inherit_the_callers_pinning)
 {
-    cpu_set_t all, one = {0};
+    cpu_set_t all, one = {};
     assert_int_equal(sched_getaffinity(0, sizeof all, &all), 0);
     CPU_SET(sched_getcpu(), &one);
     assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
-    int counts[2] = {0};
+    int counts[2] = {};
     allot_for(pool, 2, record_cpu_count, counts);
     assert_int_equal(sched_setaffinity(0, sizeof all, &all), 0);
     assert_int_equal(counts[0], 1);
     assert_int_equal(counts[1], CPU_COUNT(&all));
 }
 
-static _Thread_local bool has_moved_itself;
+static thread_local bool has_moved_itself;
 
 /* Stands in front of the C library's, to tell a thread's own moves from the kernel's. */
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
@@ -158,9 +158,8 @@ struct crowding {
 };
 
 /* Leaves the worker on the caller's CPU, free to go anywhere, as a wake-up by the kernel may. */
-static int join_the_caller(int task, int tasks, void *arg)
+static int join_the_caller(int task, [[maybe_unused]] int tasks, void *arg)
 {
-    (void)tasks;
     struct crowding *crowding = arg;
     if (task == 1) {
         sched_setaffinity(0, sizeof(cpu_set_t), &crowding->callers);
@@ -170,9 +169,8 @@ static int join_the_caller(int task, int tasks, void *arg)
     return 0;
 }
 
-static int look_at_the_worker(int task, int tasks, void *arg)
+static int look_at_the_worker(int task, [[maybe_unused]] int tasks, void *arg)
 {
-    (void)tasks;
     struct crowding *crowding = arg;
     if (task == 1) {
         crowding->worker_has_left = has_moved_itself;
@@ -183,7 +181,7 @@ static int look_at_the_worker(int task, int tasks, void *arg)
 
 TEST(a_worker_leaves_its_callers_cpu_and_keeps_its_affinity)
 {
-    struct crowding crowding = {0};
+    struct crowding crowding = {};
     assert_int_equal(sched_getaffinity(0, sizeof(cpu_set_t), &crowding.all), 0);
     if (CPU_COUNT(&crowding.all) < 2)
         skip();
@@ -191,9 +189,9 @@ TEST(a_worker_leaves_its_callers_cpu_and_keeps_its_affinity)
     assert_int_equal(sched_setaffinity(0, sizeof(cpu_set_t), &crowding.callers), 0);
     /* The kernel may part the two first, so the test repeats until the worker has had to. */
     for (uint64_t end = clock_now() + 20 * SECOND; !crowding.worker_has_left && clock_now() < end;) {
-        allot_gang(pool, NULL, 2, join_the_caller, &crowding, NULL);
+        allot_gang(pool, nullptr, 2, join_the_caller, &crowding, nullptr);
         for (int gangs = 0; gangs < 10; gangs++)
-            allot_gang(pool, NULL, 2, look_at_the_worker, &crowding, NULL);
+            allot_gang(pool, nullptr, 2, look_at_the_worker, &crowding, nullptr);
     }
     assert_int_equal(sched_setaffinity(0, sizeof(cpu_set_t), &crowding.all), 0);
     assert_true(crowding.worker_has_left);
@@ -214,10 +212,10 @@ static void assert_work_completes_without_new_threads(unsigned existing)
 {
     WAIT_UNTIL(workers() == existing);
     let_threads_start(false);
-    assert_int_equal(items_run(NULL, 10000), 10000);
+    assert_int_equal(items_run(nullptr, 10000), 10000);
 
     struct meeting meeting = {.expected = 5};
-    assert_int_equal(allot_gang(pool, NULL, 5, meet_in_gang, &meeting, NULL), -EAGAIN);
+    assert_int_equal(allot_gang(pool, nullptr, 5, meet_in_gang, &meeting, nullptr), -EAGAIN);
     assert_int_equal(meeting.arrived, 0);
 
     allot_interpreter *interpreter;
@@ -225,13 +223,14 @@ static void assert_work_completes_without_new_threads(unsigned existing)
     _Atomic unsigned tasks = 0;
     for (allot_role role = ALLOT_HOST; role <= ALLOT_PREPARE; role++)
         assert_int_equal(
-            allot_submit(allot_interpreter_queue(interpreter, role), NULL, NULL, count_task, &tasks), 0);
+            allot_submit(allot_interpreter_queue(interpreter, role), nullptr, nullptr, count_task, &tasks),
+            0);
     WAIT_UNTIL(tasks == 4);
     allot_interpreter_free(interpreter, ALLOT_DRAIN);
     assert_int_equal(workers(), existing);
 
     let_threads_start(true);
-    WAIT_UNTIL(allot_gang(pool, NULL, 5, meet_in_gang, &meeting, NULL) == 0);
+    WAIT_UNTIL(allot_gang(pool, nullptr, 5, meet_in_gang, &meeting, nullptr) == 0);
 }
 
 TEST(work_completes_when_no_thread_can_start)
@@ -241,7 +240,8 @@ TEST(work_completes_when_no_thread_can_start)
 
 TEST(work_completes_when_only_some_threads_started)
 {
-    assert_int_equal(allot_gang(pool, NULL, 3, meet_in_gang, &(struct meeting){.expected = 3}, NULL), 0);
+    assert_int_equal(allot_gang(pool, nullptr, 3, meet_in_gang, &(struct meeting){.expected = 3}, nullptr),
+                     0);
     assert_work_completes_without_new_threads(2);
 }
 
@@ -262,20 +262,20 @@ TEST(a_forked_child_drops_the_parents_tasks_and_runs_its_own_loops)
     _Atomic unsigned tasks = 0;
     allot_queue *const queues[] = {host, host, gc};
     for (size_t i = 0; i < LENGTH(queues); i++)
-        assert_int_equal(allot_submit(queues[i], group, NULL, meet_in_task, &after_fork), 0);
+        assert_int_equal(allot_submit(queues[i], group, nullptr, meet_in_task, &after_fork), 0);
     WAIT_UNTIL(after_fork.arrived == 3);
     for (size_t i = 0; i < LENGTH(queues); i++)
-        assert_int_equal(allot_submit(queues[i], group, NULL, count_task, &tasks), 0);
+        assert_int_equal(allot_submit(queues[i], group, nullptr, count_task, &tasks), 0);
 
     pid_t child = fork();
     if (child == 0) {
-        bool right = items_run(NULL, 1000) == 1000 && allot_group_wait(group) == -ECANCELED && tasks == 0;
+        bool right = items_run(nullptr, 1000) == 1000 && allot_group_wait(group) == -ECANCELED && tasks == 0;
         for (unsigned round = 1; round <= 2 && CHILD_MAY_START_THREADS; round++)
-            right &= allot_submit(host, group, NULL, count_task, &tasks) == 0 &&
+            right &= allot_submit(host, group, nullptr, count_task, &tasks) == 0 &&
                      allot_group_wait(group) == 0 && tasks == round;
         allot_interpreter_free(interpreter, ALLOT_DRAIN);
         allot_group_free(group);
-        close_pool(NULL);
+        close_pool(nullptr);
         _exit(right ? 0 : 1);
     }
     int status;
@@ -303,5 +303,5 @@ int main(void)
         ON_THREADS(5, work_completes_when_only_some_threads_started),
         ON_THREADS(2, a_forked_child_drops_the_parents_tasks_and_runs_its_own_loops),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -16,7 +16,7 @@ enum {
 
 static pid_t initialised_in;
 static int visible[DEVICES], visible_count, retained[DEVICES];
-_Thread_local int current = -1; /* not static, so that two copies share it */
+thread_local int current = -1; /* not static, so that two copies share it */
 
 /* How often it has been asked anything, and whether that has initialised it. */
 int double_questions;
@@ -26,14 +26,13 @@ int double_is_initialised(void)
     return initialised_in != 0;
 }
 
-int cuInit(unsigned flags)
+int cuInit([[maybe_unused]] unsigned flags)
 {
-    (void)flags;
     if (initialised_in)
         return initialised_in == getpid() ? 0 : NOT_INITIALIZED;
     char list[64];
     snprintf(list, sizeof list, "%s", getenv("CUDA_VISIBLE_DEVICES") ?: "0,1,2,3,4,5,6,7");
-    for (char *entry = strtok(list, ","); entry; entry = strtok(NULL, ","))
+    for (char *entry = strtok(list, ","); entry; entry = strtok(nullptr, ","))
         visible[visible_count++] = atoi(entry);
     initialised_in = getpid();
     return 0;
@@ -65,9 +64,8 @@ int cuCtxSetCurrent(long context)
     return check(current);
 }
 
-int cuCtxCreate_v2(long *context, unsigned flags, int device)
+int cuCtxCreate_v2(long *context, [[maybe_unused]] unsigned flags, int device)
 {
-    (void)flags;
     return cuCtxSetCurrent(*context = device + 1);
 }
 
@@ -90,9 +88,8 @@ int cuDeviceGetPCIBusId(char *address, int size, int device)
     return check(device);
 }
 
-int hsa_system_get_info(int attribute, void *value)
+int hsa_system_get_info([[maybe_unused]] int attribute, void *value)
 {
-    (void)attribute;
     double_questions++;
     *(unsigned short *)value = 1;
     return initialised_in ? 0 : HSA_NOT_INITIALIZED;

@@ -21,7 +21,7 @@ static struct cpuset masks[MOST / RANKS_PER_JOB];
 
 static void confine(const struct node *node, struct claim *claim, unsigned mask, unsigned cpus)
 {
-    masks[mask] = (struct cpuset){0};
+    masks[mask] = (struct cpuset){};
     for (unsigned i = 0; i < cpus; i++)
         cpuset_add(&masks[mask], (mask + i) % node->processors);
     confine_claim(claim, &masks[mask], 1 + mask);
@@ -41,7 +41,7 @@ static void make_crowd(const struct node *node, enum crowd crowd, unsigned count
         if (crowd == MASK_AND_QUOTA_PER_JOB)
             claim->limits[claim->limit_count++] = (struct limit){MOST + job, 16, LIMIT_QUOTA};
         usages[i] =
-            random_below(&seed, count) < 64 ? (struct usage){.need = 1, .demand = 8} : (struct usage){0};
+            random_below(&seed, count) < 64 ? (struct usage){.need = 1, .demand = 8} : (struct usage){};
     }
 }
 
@@ -64,7 +64,7 @@ static void time_pass(struct policy *policy, const struct node *node, unsigned c
                       unsigned round)
 {
     uint64_t start = clock_now();
-    policy_budget(policy, node, claims, count, NULL, 0);
+    policy_budget(policy, node, claims, count, nullptr, 0);
     uint64_t budgeted = clock_now();
     policy_lend(policy, &(struct load){usages});
     uint64_t end = clock_now();
@@ -94,7 +94,7 @@ static void time_crowd(struct policy *policy, const struct node *node, enum crow
 int main(int argc, char **argv)
 {
     const struct node *node = made_up_node((struct shape){8, 24, 2, DEVICES});
-    struct policy policy = {0};
+    struct policy policy = {};
     if (argc > 1 && strcmp(argv[1], "--one") == 0) {
         struct timings timings;
         make_crowd(node, UNCONFINED, TARGET_MEMBERS);

@@ -13,9 +13,9 @@
 #include "tests/unit/made_up.h"
 
 /* A report takes one step to reach the daemon, and a grant one to come back. */
-#define STEP (50 * MICROSECOND)
-#define POOL_NOTICES_IDLE (400 * MICROSECOND)
-#define OPERATION (10 * MILLISECOND)
+constexpr uint64_t STEP = 50 * MICROSECOND;
+constexpr uint64_t POOL_NOTICES_IDLE = 400 * MICROSECOND;
+constexpr uint64_t OPERATION = 10 * MILLISECOND;
 
 enum { MAX_MEMBERS = 64, PAUSE_PER_BURST = 3, MOST_BUDGETS_WANTED = 8, RANKS_PER_JOB = 2, USERS = 3 };
 
@@ -231,7 +231,7 @@ static void start(struct simulation *simulation, uint64_t seed)
     for (unsigned i = 0; i < simulation->count; i++)
         simulation->claims[i] = (struct claim){i / RANKS_PER_JOB % USERS, i / RANKS_PER_JOB, i,
                                                (int)(i % simulation->node->device_count), .scope = -1};
-    policy_budget(&simulation->policy, simulation->node, simulation->claims, simulation->count, NULL, 0);
+    policy_budget(&simulation->policy, simulation->node, simulation->claims, simulation->count, nullptr, 0);
     for (unsigned i = 0; i < simulation->count; i++) {
         struct member *member = &simulation->members[i];
         member->kind = simulation->workload->kinds[i % 3];
@@ -273,8 +273,8 @@ static bool simulate(const struct workload *workload, const struct setting *sett
 
 int main(int argc, char **argv)
 {
-    unsigned bursts = argc > 1 ? strtoul(argv[1], NULL, 10) : 200;
-    uint64_t seed = argc > 2 ? strtoull(argv[2], NULL, 10) : 1;
+    unsigned bursts = argc > 1 ? strtoul(argv[1], nullptr, 10) : 200;
+    uint64_t seed = argc > 2 ? strtoull(argv[2], nullptr, 10) : 1;
     bool gained = true;
     puts("Simulated use of the cores.");
     printf("%-24s %4s %7s %7s %7s %7s %9s\n", "members", "CPUs", "count", "static", "allot", "ideal",

@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,7 +18,7 @@ static atomic_int stuck_items;
 
 static long join(unsigned threads)
 {
-    return allot_join(&(allot_request){sizeof(allot_request), NULL, threads}, &member);
+    return allot_join(&(allot_request){sizeof(allot_request), nullptr, threads}, &member);
 }
 
 static void compute_for(long nanoseconds)
@@ -40,15 +39,15 @@ static void doze(void *unused, size_t begin, size_t end, unsigned worker)
     stuck_items += is_stuck;
     do {
         compute_for(worker == 0 ? 2000000 : 0);
-        nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = 5000000}, nullptr);
     } while (is_stuck && stuck);
 }
 
 static void *loop_for_ever(void *pool)
 {
     for (;;)
-        allot_for(pool, 256, doze, NULL);
-    return NULL;
+        allot_for(pool, 256, doze, nullptr);
+    return nullptr;
 }
 
 static long work(void)
@@ -56,7 +55,7 @@ static long work(void)
     allot_pool *pool;
     pthread_t thread;
     int error = allot_pool_new(member, &pool);
-    return error ? error : pthread_create(&thread, NULL, loop_for_ever, pool);
+    return error ? error : pthread_create(&thread, nullptr, loop_for_ever, pool);
 }
 
 static _Atomic pid_t offspring;
@@ -74,7 +73,7 @@ static void start_thread_on_worker(void *started, size_t begin, size_t end, unsi
     (void)begin, (void)end;
     pthread_t thread;
     if (worker && !atomic_exchange((atomic_bool *)started, true))
-        pthread_create(&thread, NULL, note_id_and_sleep, NULL);
+        pthread_create(&thread, nullptr, note_id_and_sleep, nullptr);
     compute_for(100000);
 }
 
@@ -95,7 +94,7 @@ static long count_in_child(bool execs)
     int status;
     pid_t child = fork();
     if (child == 0 && execs)
-        _exit(execl("/proc/self/exe", "member", "child", NULL));
+        _exit(execl("/proc/self/exe", "member", "child", nullptr));
     if (child == 0) {
         unsigned threads = join(0) ? 0 : allot_threads(member);
         allot_leave(member);
@@ -117,7 +116,7 @@ static long leave_child_behind(void)
 static void *join_and_store(void *result)
 {
     *(long *)result = join(0);
-    return NULL;
+    return nullptr;
 }
 
 static long join_on_small_stack(void)
@@ -127,8 +126,8 @@ static long join_on_small_stack(void)
     pthread_attr_t small;
     pthread_attr_init(&small);
     pthread_attr_setstacksize(&small, PTHREAD_STACK_MIN > 32768 ? PTHREAD_STACK_MIN : 32768);
-    return pthread_create(&thread, &small, join_and_store, &result) || pthread_join(thread, NULL) ? -1
-                                                                                                  : result;
+    return pthread_create(&thread, &small, join_and_store, &result) || pthread_join(thread, nullptr) ? -1
+                                                                                                     : result;
 }
 
 /* As a program does that turns into a daemon. Returns the last file's descriptor. */
@@ -171,7 +170,7 @@ static long say(const char *command, unsigned number)
 static long hand_over_to_child(void)
 {
     pid_t child = fork();
-    return child == 0 ? getpid() : waitpid(child, NULL, 0);
+    return child == 0 ? getpid() : waitpid(child, nullptr, 0);
 }
 
 static long obey(const char *command, unsigned number)
@@ -189,7 +188,7 @@ static long obey(const char *command, unsigned number)
     if (strcmp(command, "end") == 0)
         _exit(0);
     if (strcmp(command, "exit") == 0)
-        pthread_exit(NULL);
+        pthread_exit(nullptr);
     if (strcmp(command, "small") == 0)
         return join_on_small_stack();
     if (strcmp(command, "daemonise") == 0)
@@ -218,7 +217,7 @@ static long obey(const char *command, unsigned number)
     else if (strcmp(command, "fix") == 0)
         allot_fix(member, number, "told to");
     else if (strcmp(command, "become") == 0)
-        return execl("/bin/sh", "sh", "-c", "echo 0; while :; do :; done", NULL);
+        return execl("/bin/sh", "sh", "-c", "echo 0; while :; do :; done", nullptr);
     else if (strcmp(command, "stick") == 0)
         stuck = number;
     else
@@ -226,14 +225,13 @@ static long obey(const char *command, unsigned number)
     return 0;
 }
 
-int main(int argc, char **argv)
+int main(int argc, [[maybe_unused]] char **argv)
 {
-    (void)argv;
     if (argc > 1)
         return join(0) ? 0 : (int)allot_threads(member);
     for (char line[64]; fgets(line, sizeof line, stdin);) {
         char *number = line, *command = strsep(&number, " \n");
-        printf("%ld\n", obey(command, number ? strtoul(number, NULL, 10) : 0));
+        printf("%ld\n", obey(command, number ? strtoul(number, nullptr, 10) : 0));
         fflush(stdout);
     }
     return 0;

@@ -21,11 +21,10 @@ static unsigned sample(unsigned beside)
     return activity.threads = BUDGET + policy.grants->lent.count;
 }
 
-static void a_waking_child_costs_a_borrower_one_core_of_its_own_home(void **state)
+static void a_waking_child_costs_a_borrower_one_core_of_its_own_home(void **)
 {
-    (void)state;
     const struct claim claim = {.device = 0, .scope = -1};
-    policy_budget(&policy, made_up_node((struct shape){1, CORES, 1, 1}), &claim, 1, NULL, 0);
+    policy_budget(&policy, made_up_node((struct shape){1, CORES, 1, 1}), &claim, 1, nullptr, 0);
     demand_start(&activity.demand, now);
     for (int round = 0; round < 10; round++) {
         for (int quiet = 0; quiet < 50; quiet++)
@@ -41,5 +40,5 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_waking_child_costs_a_borrower_one_core_of_its_own_home),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

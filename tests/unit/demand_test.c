@@ -27,16 +27,14 @@ static unsigned run(unsigned threads, uint64_t time)
     return changes;
 }
 
-static int start(void **state)
+static int start(void **)
 {
-    (void)state;
     demand_start(&demand, now = SECOND);
     return 0;
 }
 
-static void a_spinning_rank_lends_the_rest_and_has_it_back_after_one_sample(void **state)
+static void a_spinning_rank_lends_the_rest_and_has_it_back_after_one_sample(void **)
 {
-    (void)state;
     run(1, SECOND);
     assert_int_equal(demand.need, 1);
     assert_int_equal(applied(), BUDGET);
@@ -44,18 +42,16 @@ static void a_spinning_rank_lends_the_rest_and_has_it_back_after_one_sample(void
     assert_int_equal(demand.need, BUDGET);
 }
 
-static void short_pauses_soon_stop_releasing_cores(void **state)
+static void short_pauses_soon_stop_releasing_cores(void **)
 {
-    (void)state;
     unsigned late_changes = 0;
     for (int step = 0; step < 40; step++)
         late_changes += (run(4, 80 * MILLISECOND) + run(0, 200 * MILLISECOND)) * (step >= 10);
     assert_int_equal(late_changes, 0);
 }
 
-static void one_pause_of_a_second_ends_the_wariness(void **state)
+static void one_pause_of_a_second_ends_the_wariness(void **)
 {
-    (void)state;
     for (int step = 0; step < 10; step++)
         run(step % 2 ? 0 : 4, (step % 2 ? 200 : 80) * MILLISECOND);
     run(0, SECOND);
@@ -64,16 +60,14 @@ static void one_pause_of_a_second_ends_the_wariness(void **state)
     assert_int_equal(demand.need, 0);
 }
 
-static void a_member_that_cannot_use_more_is_offered_it_ever_more_rarely(void **state)
+static void a_member_that_cannot_use_more_is_offered_it_ever_more_rarely(void **)
 {
-    (void)state;
     run(BUDGET, 40 * SECOND);
     assert_in_range(run(BUDGET, 32 * SECOND), 1, 4);
 }
 
-static void but_at_once_when_its_work_grows(void **state)
+static void but_at_once_when_its_work_grows(void **)
 {
-    (void)state;
     for (int step = 0; step < 10; step++) {
         run(CORES, 200 * MILLISECOND);
         assert_int_equal(applied(), CORES);
@@ -82,9 +76,8 @@ static void but_at_once_when_its_work_grows(void **state)
     }
 }
 
-static void a_loan_ends_one_sample_after_the_work(void **state)
+static void a_loan_ends_one_sample_after_the_work(void **)
 {
-    (void)state;
     run(CORES, SECOND);
     run(1, SAMPLE_PERIOD);
     assert_int_equal(applied(), BUDGET);
@@ -110,20 +103,18 @@ static unsigned spread_after(struct spread *spread, float used, float waiting, u
     return spread->cores;
 }
 
-static void a_member_spreads_at_once_when_it_waits_and_draws_back_to_what_it_uses(void **state)
+static void a_member_spreads_at_once_when_it_waits_and_draws_back_to_what_it_uses(void **)
 {
-    (void)state;
-    struct spread spread = {0};
+    struct spread spread = {};
     assert_int_equal(spread_after(&spread, 6.5F, 0.2F, 10 * SECOND), 0);
     assert_int_equal(spread_after(&spread, 6, 14, SAMPLE_PERIOD), 20);
     assert_int_equal(spread_after(&spread, 9, 0, SECOND), 9);
     assert_int_equal(spread_after(&spread, 5, 0, SECOND), 0);
 }
 
-static void one_that_waits_whenever_it_is_at_home_tries_that_ever_more_rarely(void **state)
+static void one_that_waits_whenever_it_is_at_home_tries_that_ever_more_rarely(void **)
 {
-    (void)state;
-    struct spread spread = {0};
+    struct spread spread = {};
     unsigned samples_at_home = 0;
     for (uint64_t end = now + 120 * SECOND; now < end;)
         samples_at_home += !spread_after(&spread, 1, spread.cores ? 0 : 1, SAMPLE_PERIOD);
@@ -143,5 +134,5 @@ int main(void)
         cmocka_unit_test_setup(a_member_spreads_at_once_when_it_waits_and_draws_back_to_what_it_uses, start),
         cmocka_unit_test_setup(one_that_waits_whenever_it_is_at_home_tries_that_ever_more_rarely, start),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

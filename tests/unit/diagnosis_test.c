@@ -6,16 +6,12 @@
 #include "daemon/node/breakdown.h"
 #include "tests/unit/unit.h"
 
-#define MEASURED(...)                                                                                        \
-    {                                                                                                        \
-        .seconds = 3, .knows_data_wait = true, __VA_ARGS__                                                   \
-    }
+#define MEASURED(...) {.seconds = 3, .knows_data_wait = true, __VA_ARGS__}
 #define HAS(main, threads, loaders, others, main_wait, loader_wait, data_wait)                               \
     .figures = {main, threads, loaders, others, main_wait, loader_wait, data_wait}
 
-static void each_cause_is_told_from_the_others(void **state)
+static void each_cause_is_told_from_the_others(void **)
 {
-    (void)state;
     static const struct {
         struct situation situation;
         const char *cause, *words;
@@ -56,9 +52,8 @@ static void each_cause_is_told_from_the_others(void **state)
     }
 }
 
-static void the_sentence_gives_the_figures(void **state)
+static void the_sentence_gives_the_figures(void **)
 {
-    (void)state;
     struct situation starved = {MEASURED(HAS(0.39, 0.6, 1, 0, 0, 0, 0.61), .workers = 1), 12, 6};
     assert_string_equal(
         diagnose(&starved).text,
@@ -72,9 +67,8 @@ static int slowest_of(struct work usual, struct work odd)
     return stands_out ? (int)slowest : -1;
 }
 
-static void the_slowest_rank_is_found_whether_the_others_spin_or_sleep(void **state)
+static void the_slowest_rank_is_found_whether_the_others_spin_or_sleep(void **)
 {
-    (void)state;
     struct work spins = MEASURED(HAS(1, 0, 1, 0, 0, 0, 0), .workers = 2);
     struct work sleeps = MEASURED(HAS(0.4, 0, 1, 0, 0, 0, 0.1), .workers = 2);
     struct work starved = MEASURED(HAS(0.5, 0, 2, 0, 0, 0, 0.5), .workers = 2);
@@ -99,10 +93,9 @@ static void pass_time(struct breakdown *breakdown, uint64_t *now, struct loading
     }
 }
 
-static void recent_figures_forget_the_past_and_totals_keep_it(void **state)
+static void recent_figures_forget_the_past_and_totals_keep_it(void **)
 {
-    (void)state;
-    struct breakdown breakdown = {0};
+    struct breakdown breakdown = {};
     struct loading loading = {.waited_ms = 3600000, .workers = 2}; /* from before this daemon */
     uint64_t now = SECOND;
     assert_true(breakdown_recent(&breakdown).seconds == 0);
@@ -129,5 +122,5 @@ int main(void)
         cmocka_unit_test(the_slowest_rank_is_found_whether_the_others_spin_or_sleep),
         cmocka_unit_test(recent_figures_forget_the_past_and_totals_keep_it),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

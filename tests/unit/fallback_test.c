@@ -19,8 +19,8 @@ int __wrap_cpuset_online(struct cpuset *set)
 /* The only such file that is read lists the CPUs of one core. */
 int __wrap_cpuset_read_file(struct cpuset *set, const char *path)
 {
-    unsigned core = strtoul(path + strcspn(path, "0123456789"), NULL, 10) % cores;
-    *set = (struct cpuset){0};
+    unsigned core = strtoul(path + strcspn(path, "0123456789"), nullptr, 10) % cores;
+    *set = (struct cpuset){};
     for (unsigned cpu = core; cpu < 96; cpu += cores)
         cpuset_add(set, cpu);
     return 0;
@@ -52,16 +52,15 @@ static unsigned threads(const char *text)
     json_t *parsed = json_loads(json, 0, NULL);
     struct request request = EMPTY_REQUEST;
     assert_null(request_decode(&request, parsed, variable_matters));
-    struct admission admission = {0};
+    struct admission admission = {};
     join_fallback(&request, &admission);
     json_decref(parsed);
     request_clear(&request);
     return admission.threads;
 }
 
-static void the_formula_counts_the_nodes_devices(void **state)
+static void the_formula_counts_the_nodes_devices(void **)
 {
-    (void)state;
     devices_on_bus = 8;
     assert_int_equal(threads("{}"), 6);
     assert_int_equal(threads("{'environment': {'CUDA_VISIBLE_DEVICES': '3'}}"), 6);
@@ -71,17 +70,15 @@ static void the_formula_counts_the_nodes_devices(void **state)
 
 #define SLURM_JOB "'environment': {'SLURM_JOB_ID': '1', 'SLURM_CPUS_ON_NODE': '32', 'SLURM_JOB_GPUS': '3'}"
 
-static void a_slurm_job_is_a_node_of_its_own_only_if_it_is_confined(void **state)
+static void a_slurm_job_is_a_node_of_its_own_only_if_it_is_confined(void **)
 {
-    (void)state;
     devices_on_bus = 8;
     assert_int_equal(threads("{'affinity': '0-15,48-63', " SLURM_JOB "}"), 16);
     assert_int_equal(threads("{'affinity': '0-95', " SLURM_JOB "}"), 6);
 }
 
-static void only_a_process_that_sees_a_device_is_halved(void **state)
+static void only_a_process_that_sees_a_device_is_halved(void **)
 {
-    (void)state;
     devices_on_bus = 0;
     assert_int_equal(threads("{'affinity': '0-3,48-51'}"), 4);
     cores = 96;
@@ -92,18 +89,16 @@ static void only_a_process_that_sees_a_device_is_halved(void **state)
     cores = 48;
 }
 
-static void without_accelerators_the_ranks_split_one_share(void **state)
+static void without_accelerators_the_ranks_split_one_share(void **)
 {
-    (void)state;
     devices_on_bus = 0;
     assert_int_equal(threads("{}"), 48);
     assert_int_equal(threads("{'environment': {'LOCAL_RANK': '1', 'LOCAL_WORLD_SIZE': '4'}}"), 12);
     assert_int_equal(threads("{'script': true}"), 0);
 }
 
-static void one_device_on_an_unreadable_bus_is_taken_for_one_of_eight(void **state)
+static void one_device_on_an_unreadable_bus_is_taken_for_one_of_eight(void **)
 {
-    (void)state;
     devices_on_bus = -ENOENT;
     assert_int_equal(threads("{'environment': {'CUDA_VISIBLE_DEVICES': '0'}}"), 6);
     assert_int_equal(threads("{'device_nodes': ['nvidia7']}"), 6);
@@ -111,18 +106,16 @@ static void one_device_on_an_unreadable_bus_is_taken_for_one_of_eight(void **sta
     assert_int_equal(threads("{'environment': {'CUDA_VISIBLE_DEVICES': '0,1,2,3'}}"), 12);
 }
 
-static void the_users_count_stands(void **state)
+static void the_users_count_stands(void **)
 {
-    (void)state;
     devices_on_bus = 8;
     assert_int_equal(threads("{'environment': {'OMP_NUM_THREADS': '20'}}"), 20);
     assert_int_equal(threads("{'environment': {'OMP_NUM_THREADS': '20', 'CINN_NUM_THREADS': '2'}}"), 2);
     assert_int_equal(threads("{'environment': {'OMP_NUM_THREADS': '1', 'TORCHELASTIC_RUN_ID': 'none'}}"), 6);
 }
 
-static void confinement_caps_the_sum(void **state)
+static void confinement_caps_the_sum(void **)
 {
-    (void)state;
     devices_on_bus = 8;
     assert_int_equal(threads("{'ranks': 2, 'affinity': '8-15'}"), 4);
     quota_millicpus = 4000;
@@ -146,5 +139,5 @@ int main(void)
         cmocka_unit_test(the_users_count_stands),
         cmocka_unit_test(confinement_caps_the_sum),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

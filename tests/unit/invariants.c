@@ -40,7 +40,7 @@ const char *broken_budget_rule(const struct policy *policy)
             if (budgets_under(policy, &claim->limits[k]) > claim->limits[k].threads)
                 return "a limit caps the sum of the budgets under it";
     }
-    return NULL;
+    return nullptr;
 }
 
 unsigned mark_needed_cores(const struct policy *policy, const struct load *load, bool needed[MAX_CPUS])
@@ -84,7 +84,7 @@ static const char *broken_borrower_rule(const struct policy *policy, const struc
     for (unsigned k = 0; k < claim->limit_count; k++)
         if (threads_under(policy, load, &claim->limits[k]) > claim->limits[k].threads)
             return "a loan stays within every limit";
-    return NULL;
+    return nullptr;
 }
 
 const char *broken_lending_rule(const struct policy *policy, const struct load *load)
@@ -101,7 +101,7 @@ const char *broken_lending_rule(const struct policy *policy, const struct load *
     }
     for (unsigned i = 0; i < policy->count; i++) {
         struct core_list loan = policy->grants[i].lent;
-        const char *broken = loan.count ? broken_borrower_rule(policy, load, i) : NULL;
+        const char *broken = loan.count ? broken_borrower_rule(policy, load, i) : nullptr;
         if (broken)
             return broken;
         for (unsigned k = 0; k < loan.count; k++, lent++) {
@@ -114,16 +114,16 @@ const char *broken_lending_rule(const struct policy *policy, const struct load *
     }
     if (lent && needed + lent + load->outside > policy->node->core_count)
         return "load from outside counts as busy";
-    return NULL;
+    return nullptr;
 }
 
 const char *broken_placement_rule(const struct policy *policy, const struct load *load)
 {
     const struct node *node = policy->node;
-    struct cpuset needed = {0};
+    struct cpuset needed = {};
     for (unsigned i = 0; i < policy->count; i++) {
         struct core_list own = policy->grants[i].cores;
-        node_add_cpus(node, (struct core_list){own.cores, smaller(load->usages[i].need, own.count)}, NULL,
+        node_add_cpus(node, (struct core_list){own.cores, smaller(load->usages[i].need, own.count)}, nullptr,
                       &needed);
     }
     for (unsigned i = 0; i < policy->count; i++) {
@@ -140,7 +140,7 @@ const char *broken_placement_rule(const struct policy *policy, const struct load
         if (!cpuset_count(&placement.base))
             return "everyone has somewhere to run";
 
-        struct cpuset idle = policy->vacant, own = {0}, beyond = placement.cpus;
+        struct cpuset idle = policy->vacant, own = {}, beyond = placement.cpus;
         cpuset_and(&idle, allowed);
         if (cpuset_count(&placement.base) < grant->guaranteed && !cpuset_contains(&placement.base, &idle))
             return "nobody is bound to fewer CPUs than it has threads while a core is vacant";
@@ -152,5 +152,5 @@ const char *broken_placement_rule(const struct policy *policy, const struct load
             cpuset_count(&placement.cpus) < grant->budget + grant->lent.count)
             return "a borrower has a CPU for each thread";
     }
-    return NULL;
+    return nullptr;
 }

@@ -1,4 +1,4 @@
-/* What must hold after every pass of the policy. Each check returns the rule that is broken, or NULL. */
+/* What must hold after every pass of the policy. Each check returns the rule that is broken, or null. */
 #pragma once
 
 #include "daemon/policy/policy.h"

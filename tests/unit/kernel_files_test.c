@@ -20,9 +20,8 @@
 static char tree[64];
 static struct cgroup_limits limits;
 
-static int make_tree(void **state)
+static int make_tree(void **)
 {
-    (void)state;
     return mkdtemp(memcpy(tree, "/tmp/allot-tree-XXXXXX", 23)) ? 0 : -1;
 }
 
@@ -32,9 +31,8 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
     return remove(path);
 }
 
-static int remove_tree(void **state)
+static int remove_tree(void **)
 {
-    (void)state;
     return nftw(tree, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
 }
 
@@ -69,18 +67,16 @@ static const char *cpus(void)
     return cpuset_format(&limits.cpus, text);
 }
 
-static void a_parents_quota_applies_to_an_unlimited_leaf(void **state)
+static void a_parents_quota_applies_to_an_unlimited_leaf(void **)
 {
-    (void)state;
     put("v2/pod", "cpu.max", "400000 100000");
     put("v2/pod/leaf", "cpu.max", "max 100000");
     assert_int_equal(read_limits(V2, "0::/pod/leaf\n"), 4000);
     assert_int_equal(limits.quotas[0].directory_length, strlen(tree) + strlen("/v2/pod"));
 }
 
-static void the_tightest_of_many_quotas_is_kept(void **state)
+static void the_tightest_of_many_quotas_is_kept(void **)
 {
-    (void)state;
     static const char *const quotas[] = {"90 10", "80 10", "99 10", "70 10",
                                          "60 10", "50 10", "15 10", "40 10"};
     char directory[64] = "v2", *end = directory + 2;
@@ -91,9 +87,8 @@ static void the_tightest_of_many_quotas_is_kept(void **state)
     assert_int_equal(read_limits(V2, "0::/a/a/a/a/a/a/a/a\n"), 1500);
 }
 
-static void weights_and_unlimited_quotas_are_no_limit(void **state)
+static void weights_and_unlimited_quotas_are_no_limit(void **)
 {
-    (void)state;
     put("v2/job", "cpu.weight", "1");
     put("v2/job", "cpu.max", "max 100000");
     assert_int_equal(read_limits(V2, "0::/job\n"), 0);
@@ -104,9 +99,8 @@ static void weights_and_unlimited_quotas_are_no_limit(void **state)
     assert_string_equal(cpus(), "");
 }
 
-static void v1_controllers_outrank_an_empty_v2_hierarchy(void **state)
+static void v1_controllers_outrank_an_empty_v2_hierarchy(void **)
 {
-    (void)state;
     put("cpu,cpuacct/job", "cpu.cfs_quota_us", "50000");
     put("cpu,cpuacct/job", "cpu.cfs_period_us", "100000");
     put("cpuset/other", "cpuset.effective_cpus", "0-3,8-11");
@@ -114,9 +108,8 @@ static void v1_controllers_outrank_an_empty_v2_hierarchy(void **state)
     assert_string_equal(cpus(), "0-3,8-11");
 }
 
-static void the_nearest_ancestor_with_a_cpuset_gives_it(void **state)
+static void the_nearest_ancestor_with_a_cpuset_gives_it(void **)
 {
-    (void)state;
     put("v2", "cpuset.cpus.effective", "0-2047");
     put("v2/job", "cpuset.cpus.effective", "1024-1030");
     put("v2/job/step:0", "cgroup.procs", "");
@@ -124,9 +117,8 @@ static void the_nearest_ancestor_with_a_cpuset_gives_it(void **state)
     assert_string_equal(cpus(), "1024-1030");
 }
 
-static void a_container_sees_its_own_cgroup_at_the_mount_point(void **state)
+static void a_container_sees_its_own_cgroup_at_the_mount_point(void **)
 {
-    (void)state;
     static const char mount[] = "30 24 0:26 /docker/c1 %1$s/my\\040mount rw - cgroup2 cgroup2 rw\n";
     put("my mount", "cpu.max", "200000 100000");
     assert_int_equal(read_limits(mount, "0::/docker/c1\n"), 2000);
@@ -135,9 +127,8 @@ static void a_container_sees_its_own_cgroup_at_the_mount_point(void **state)
     assert_int_equal(read_limits(mount, "0::/elsewhere\n"), 0);
 }
 
-static void a_container_finds_its_neighbours_in_the_hierarchy_of_the_host(void **state)
+static void a_container_finds_its_neighbours_in_the_hierarchy_of_the_host(void **)
 {
-    (void)state;
     static const char mounts[] = "30 24 0:26 /../../.. %1$s/host ro - cgroup2 cgroup2 rw\n"
                                  "31 24 0:26 / %1$s/own ro - cgroup2 cgroup2 rw\n";
     put("own", "cpu.max", "100000 100000");
@@ -178,9 +169,8 @@ static const char *scan(const struct pci_id *further, size_t further_count)
     return text;
 }
 
-static void every_vendor_is_found_in_address_order(void **state)
+static void every_vendor_is_found_in_address_order(void **)
 {
-    (void)state;
     put_function("10000:01:00.0", "0x1d95", "0x0002", "0x120000");
     put_function("a000:01:00.0", "0x1d22", "0x3684", "0x078000");
     put_function("0000:c1:00.0", "0x19e5", "0xd802", "0x120000");
@@ -188,29 +178,27 @@ static void every_vendor_is_found_in_address_order(void **state)
     put_function("0000:29:00.0", "0x8086", "0x0bd6", "0x038000");
     put_function("0000:1b:00.0", "0x1002", "0x74a1", "0x120000");
     put_function("0000:18:00.0", "0x10de", "0x2330", "0x030200");
-    assert_string_equal(scan(NULL, 0),
+    assert_string_equal(scan(nullptr, 0),
                         "0000:18:00.0 NVIDIA, 0000:1b:00.0 AMD, 0000:29:00.0 Intel, 0000:b3:00.0 Habana, "
                         "0000:c1:00.0 Ascend, a000:01:00.0 Kunlun, 10000:01:00.0 Graphcore");
 }
 
-static void integrated_graphics_are_not_devices(void **state)
+static void integrated_graphics_are_not_devices(void **)
 {
-    (void)state;
     put_function("0000:00:02.0", "0x8086", "0x46a6", "0x030000");
     put_function("0000:06:00.0", "0x1002", "0x1638", "0x030000");
     put_function("0000:06:00.2", "0x1022", "0x15df", "0x108000");
-    assert_string_equal(scan(NULL, 0), "");
+    assert_string_equal(scan(nullptr, 0), "");
     put_function("0000:01:00.0", "0x10de", "0x2520", "0x030000");
     put_function("0000:01:00.1", "0x10de", "0x228e", "0x040300");
     put_function("0000:03:00.0", "0x1002", "0x744c", "0x030000");
     put_function("0000:03:00.1", "0x1002", "0xab30", "0x040300");
     put_function("0000:04:00.0", "0x8086", "0x56a0", "0x030000");
-    assert_string_equal(scan(NULL, 0), "0000:01:00.0 NVIDIA, 0000:03:00.0 AMD, 0000:04:00.0 Intel");
+    assert_string_equal(scan(nullptr, 0), "0000:01:00.0 NVIDIA, 0000:03:00.0 AMD, 0000:04:00.0 Intel");
 }
 
-static void management_graphics_switches_and_virtual_functions_are_not_devices(void **state)
+static void management_graphics_switches_and_virtual_functions_are_not_devices(void **)
 {
-    (void)state;
     put_function("0000:02:00.0", "0x1a03", "0x2000", "0x030000");
     put_function("0000:03:00.0", "0x19e5", "0x1711", "0x030000");
     put_function("0000:04:00.0", "0x1002", "0x515e", "0x030000");
@@ -218,12 +206,11 @@ static void management_graphics_switches_and_virtual_functions_are_not_devices(v
     put_function("0000:18:00.0", "0x10de", "0x20b5", "0x030200");
     put_function("0000:18:00.4", "0x10de", "0x20b5", "0x030200");
     put("0000:18:00.4", "physfn/vendor", "0x10de");
-    assert_string_equal(scan(NULL, 0), "0000:18:00.0 NVIDIA");
+    assert_string_equal(scan(nullptr, 0), "0000:18:00.0 NVIDIA");
 }
 
-static void the_admins_ids_add_to_the_table(void **state)
+static void the_admins_ids_add_to_the_table(void **)
 {
-    (void)state;
     put_function("0000:01:00.0", "0x1e36", "0xc033", "0x120000");
     put_function("0000:02:00.0", "0x1e36", "0xc035", "0x120000");
     assert_string_equal(scan(&(struct pci_id){0x1e36, 0xc035}, 1), "0000:02:00.0 other");
@@ -231,25 +218,23 @@ static void the_admins_ids_add_to_the_table(void **state)
                         "0000:01:00.0 other, 0000:02:00.0 other");
 }
 
-static void an_unreadable_bus_is_not_an_empty_one(void **state)
+static void an_unreadable_bus_is_not_an_empty_one(void **)
 {
-    (void)state;
     struct device devices[MAX_DEVICES];
     char missing[sizeof tree + 8];
     sprintf(missing, "%s/missing", tree);
-    assert_int_equal(devices_scan(devices, tree, NULL, 0), 0);
-    assert_int_equal(devices_scan(devices, missing, NULL, 0), -ENOENT);
+    assert_int_equal(devices_scan(devices, tree, nullptr, 0), 0);
+    assert_int_equal(devices_scan(devices, missing, nullptr, 0), -ENOENT);
 }
 
-static void neuron_and_tpu_are_told_from_their_makers_network_cards(void **state)
+static void neuron_and_tpu_are_told_from_their_makers_network_cards(void **)
 {
-    (void)state;
     put_function("0000:00:04.0", "0x1ae0", "0x005e", "0xff0000");
     put_function("0000:00:05.0", "0x1ae0", "0x0042", "0x020000");
     put_function("0000:10:1c.0", "0x1d0f", "0x7164", "0x088000");
     put_function("0000:10:1d.0", "0x1d0f", "0xefa1", "0x020000");
     put_function("0000:10:1e.0", "0x1d0f", "0x8061", "0x010802");
-    assert_string_equal(scan(NULL, 0), "0000:00:04.0 TPU, 0000:10:1c.0 Neuron");
+    assert_string_equal(scan(nullptr, 0), "0000:00:04.0 TPU, 0000:10:1c.0 Neuron");
 }
 
 static struct node node;
@@ -265,7 +250,7 @@ static void make_cards(enum vendor vendor, unsigned count, unsigned first)
     }
 }
 
-/* The cards that a process sees, in its order. It may open only `device_node`, unless that is NULL. */
+/* The cards that a process sees, in its order. It may open only `device_node`, unless that is null. */
 static const char *seen_cards(char *device_node)
 {
     static char text[MAX_DEVICES + 1];
@@ -280,9 +265,8 @@ static const char *seen_cards(char *device_node)
     return text;
 }
 
-static void amd_cards_are_numbered_as_kfd_lists_them_or_else_by_render_node(void **state)
+static void amd_cards_are_numbered_as_kfd_lists_them_or_else_by_render_node(void **)
 {
-    (void)state;
     make_cards(AMD, 3, 128);
     sprintf(node.devices[0].node, "renderD140");
     put("0", "properties", "cpu_cores_count 64\nsimd_count 0\nlocation_id 0\ndomain 0");
@@ -290,15 +274,14 @@ static void amd_cards_are_numbered_as_kfd_lists_them_or_else_by_render_node(void
     put("2", "properties", "cpu_cores_count 0\nsimd_count 440\nlocation_id 4096\ndomain 0");
     put("3", "properties", "");
     discover_amd_order(&node, tree);
-    assert_string_equal(seen_cards(NULL), "120");
+    assert_string_equal(seen_cards(nullptr), "120");
     put("3", "properties", "cpu_cores_count 0\nsimd_count 440\nlocation_id 4352\ndomain 0");
     discover_amd_order(&node, tree);
-    assert_string_equal(seen_cards(NULL), "201");
+    assert_string_equal(seen_cards(nullptr), "201");
 }
 
-static void a_card_that_a_container_is_shown_counts_once(void **state)
+static void a_card_that_a_container_is_shown_counts_once(void **)
 {
-    (void)state;
     make_cards(NVIDIA, 4, 0);
     discover_nvidia_names(&node, "/nonexistent");
     assert_string_equal(seen_cards("nvidia1"), "1");
@@ -328,5 +311,5 @@ int main(void)
         IN_A_TREE(amd_cards_are_numbered_as_kfd_lists_them_or_else_by_render_node),
         IN_A_TREE(a_card_that_a_container_is_shown_counts_once),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

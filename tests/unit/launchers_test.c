@@ -21,9 +21,8 @@ static void expect(const char *command, const char *expected)
         fail_msg("%s: %s, not %s", command, found, expected);
 }
 
-static void a_launchers_flags_give_its_ranks_on_this_node(void **state)
+static void a_launchers_flags_give_its_ranks_on_this_node(void **)
 {
-    (void)state;
     expect("torchrun --nproc-per-node 8 train.py", "8");
     expect("/opt/env/bin/torchrun --standalone --log-dir /tmp/logs --nproc_per_node=4 train.py", "4");
     expect("torchrun --nproc_per_node 2 --nproc_per_node 8 train.py", "8");
@@ -40,9 +39,8 @@ static void a_launchers_flags_give_its_ranks_on_this_node(void **state)
     expect("srun --ntasks-per-node=4 python train.py", "4");
 }
 
-static void where_they_do_not_the_ranks_are_unknown_or_overestimated(void **state)
+static void where_they_do_not_the_ranks_are_unknown_or_overestimated(void **)
 {
-    (void)state;
     expect("torchrun --nproc-per-node gpu train.py", "unknown");
     expect("torchrun --nproc-per-node", "unknown");
     expect("accelerate launch --config_file a.yaml train.py", "unknown");
@@ -54,9 +52,8 @@ static void where_they_do_not_the_ranks_are_unknown_or_overestimated(void **stat
     expect("./train.sh torchrun --nproc-per-node 2", "unknown");
 }
 
-static void the_programs_own_words_are_not_the_launchers(void **state)
+static void the_programs_own_words_are_not_the_launchers(void **)
 {
-    (void)state;
     expect("torchrun train.py --nproc-per-node 8", "unknown");
     expect("torchrun --nproc-per-node 4 -m train", "4");
     expect("mpirun -np 8 train -N 1", "8");
@@ -68,9 +65,8 @@ static void the_programs_own_words_are_not_the_launchers(void **state)
     expect("env SHELL=/bin/bash ./train", "program");
 }
 
-static void the_innermost_launcher_counts_behind_any_wrapper(void **state)
+static void the_innermost_launcher_counts_behind_any_wrapper(void **)
 {
-    (void)state;
     expect("env A=1 nice -n 5 time torchrun --nproc-per-node 8 train.py", "8");
     expect("srun --ntasks-per-node 1 torchrun --nproc-per-node 8 train.py", "8");
     expect("mpirun -np 2 python -m torch.distributed.run --nproc-per-node 4 train.py", "4");
@@ -86,5 +82,5 @@ int main(void)
         cmocka_unit_test(the_programs_own_words_are_not_the_launchers),
         cmocka_unit_test(the_innermost_launcher_counts_behind_any_wrapper),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -54,7 +54,7 @@ static struct claim *add_claim(uid_t uid, uint64_t job, int device)
 
 static struct cpuset random_cpus(void)
 {
-    struct cpuset cpus = {0};
+    struct cpuset cpus = {};
     unsigned processors = world.node->processors, first = below(processors);
     for (unsigned cpu = first, last = first + below(processors - first); cpu <= last; cpu++)
         cpuset_add(&cpus, cpu);
@@ -196,9 +196,8 @@ static bool is_roomy(void)
     return true;
 }
 
-static void every_invariant_holds(void **state)
+static void every_invariant_holds(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, EVERYTHING); seed++) {
         world.node->lending = seed % 16;
         policy_lend(&before, &world.load);
@@ -210,9 +209,8 @@ static void every_invariant_holds(void **state)
     }
 }
 
-static void budgets_follow_the_formula(void **state)
+static void budgets_follow_the_formula(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, PLAIN); seed++) {
         const struct node *node = world.node;
         unsigned parts = at_least_one(node->device_count) * node->divisor;
@@ -228,14 +226,13 @@ static void budgets_follow_the_formula(void **state)
             REQUIRE(grant->arithmetic.formula == at_least_one(expected));
             if (is_roomy())
                 REQUIRE(grant->budget ==
-                        smaller(at_least_one(expected), node_count_cpus(node, grant->cores, NULL)));
+                        smaller(at_least_one(expected), node_count_cpus(node, grant->cores, nullptr)));
         }
     }
 }
 
-static void devices_homes_partition_the_cores_evenly_and_locally(void **state)
+static void devices_homes_partition_the_cores_evenly_and_locally(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, PLAIN); seed++) {
         const struct node *node = world.node;
         unsigned devices = at_least_one(node->device_count), dealt = 0;
@@ -273,7 +270,7 @@ static void make_all_busy(void)
     decide(&before);
     for (unsigned i = 0; i < world.count; i++)
         world.usages[i] = before.grants[i].resting
-                              ? (struct usage){0}
+                              ? (struct usage){}
                               : (struct usage){.need = MAX_THREADS, .spread = below(99), .demand = below(99)};
     policy_lend(&before, &world.load);
 }
@@ -281,16 +278,15 @@ static void make_all_busy(void)
 static bool runs_on_cores_of(unsigned index, unsigned owner)
 {
     struct placement placement;
-    struct cpuset owned = {0};
+    struct cpuset owned = {};
     policy_place(&before, index, &placement);
     node_add_cpus(world.node, before.grants[owner].cores, world.claims[owner].allowed, &owned);
     return !before.grants[index].resting && !before.grants[owner].resting &&
            cpuset_intersects(&placement.cpus, &owned);
 }
 
-static void nobody_runs_on_a_busy_home_while_there_are_as_many_cores_as_members(void **state)
+static void nobody_runs_on_a_busy_home_while_there_are_as_many_cores_as_members(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, EVERYTHING); seed++) {
         for (unsigned i = 0; i < world.count; i++)
             world.claims[i].uid = 0;
@@ -302,9 +298,8 @@ static void nobody_runs_on_a_busy_home_while_there_are_as_many_cores_as_members(
 }
 
 /* Were such members given cores of other users, starting many would be a way to take those. */
-static void members_that_outnumber_their_users_cores_crowd_only_each_other(void **state)
+static void members_that_outnumber_their_users_cores_crowd_only_each_other(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, EVERYTHING); seed++) {
         make_all_busy();
         for (unsigned i = cores_suffice() ? world.count : 0; i--;)
@@ -331,9 +326,8 @@ static const char *cpus_of(unsigned index)
     return cpuset_format(&placement.steady, text);
 }
 
-static void homes_keep_off_what_a_scheduler_has_given_away(void **state)
+static void homes_keep_off_what_a_scheduler_has_given_away(void **)
 {
-    (void)state;
     struct claim *scheduled = start_world((struct shape){2, 8, 1, 0}, NO_DEVICE);
     cpuset_parse(&world.scopes[0].cpus, "0-7");
     world.scopes[0].processors = 8;
@@ -347,9 +341,8 @@ static void homes_keep_off_what_a_scheduler_has_given_away(void **state)
     assert_int_equal(after.grants[1].budget, 4);
 }
 
-static void jobs_that_rest_cost_a_job_without_a_device_nothing(void **state)
+static void jobs_that_rest_cost_a_job_without_a_device_nothing(void **)
 {
-    (void)state;
     for (unsigned quota = 0; quota <= 8; quota += 8) {
         start_world((struct shape){2, 24, 2, 0}, NO_DEVICE);
         for (unsigned job = 1; job < 4; job++)
@@ -370,9 +363,8 @@ static void jobs_that_rest_cost_a_job_without_a_device_nothing(void **state)
     }
 }
 
-static void a_users_count_stands_if_it_fits_the_home(void **state)
+static void a_users_count_stands_if_it_fits_the_home(void **)
 {
-    (void)state;
     static const struct {
         int device;
         unsigned count, quota, budget, available;
@@ -398,9 +390,8 @@ static void a_users_count_stands_if_it_fits_the_home(void **state)
     }
 }
 
-static void a_member_stays_on_its_home_until_it_outgrows_it_and_then_spreads_nearest_first(void **state)
+static void a_member_stays_on_its_home_until_it_outgrows_it_and_then_spreads_nearest_first(void **)
 {
-    (void)state;
     start_world((struct shape){2, 8, 1, 4}, 3);
     assert_string_equal(cpus_of(0), "12-15");
     world.usages[0] = (struct usage){.need = 4, .spread = 10};
@@ -415,9 +406,8 @@ static void a_member_stays_on_its_home_until_it_outgrows_it_and_then_spreads_nea
     assert_string_equal(cpus_of(0), "0-7,12-15");
 }
 
-static void arrival_order_does_not_matter(void **state)
+static void arrival_order_does_not_matter(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, EVERYTHING); seed++) {
         for (unsigned i = 1; i < world.count; i++) {
             unsigned other = below(i + 1);
@@ -436,9 +426,8 @@ static void arrival_order_does_not_matter(void **state)
     }
 }
 
-static void a_join_on_one_device_moves_nothing_on_another(void **state)
+static void a_join_on_one_device_moves_nothing_on_another(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, OWN_COUNTS | RESTING); seed++) {
         int device = random_device();
         bool was_roomy = is_roomy();
@@ -450,9 +439,8 @@ static void a_join_on_one_device_moves_nothing_on_another(void **state)
     }
 }
 
-static void a_user_cannot_dilute_another_by_joining_again(void **state)
+static void a_user_cannot_dilute_another_by_joining_again(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, OWN_COUNTS); seed++) {
         unsigned count = is_roomy() ? world.count : 0;
         for (unsigned i = 0; i < count; i++)
@@ -468,9 +456,8 @@ static void a_user_cannot_dilute_another_by_joining_again(void **state)
     }
 }
 
-static void nor_can_it_take_anothers_home_in_a_cpuset_that_they_share(void **state)
+static void nor_can_it_take_anothers_home_in_a_cpuset_that_they_share(void **)
 {
-    (void)state;
     world = (struct world){.node = made_up_node((struct shape){2, 24, 2, 8})};
     cpuset_parse(&world.masks[0], "8-47,56-95");
     confine_claim(add_claim(1, 0, 0), &world.masks[0], 1);
@@ -484,9 +471,8 @@ static void nor_can_it_take_anothers_home_in_a_cpuset_that_they_share(void **sta
     }
 }
 
-static void fixed_and_pinned_counts_lower_nobodys_budget(void **state)
+static void fixed_and_pinned_counts_lower_nobodys_budget(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, CONFINED | SCOPED); seed++) {
         world.claims[0].running = 1 + below(500);
         world.claims[0].pinned = below(2);
@@ -497,9 +483,8 @@ static void fixed_and_pinned_counts_lower_nobodys_budget(void **state)
     }
 }
 
-static void no_load_changes_what_is_guaranteed(void **state)
+static void no_load_changes_what_is_guaranteed(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, EVERYTHING); seed++) {
         decide(&after);
         for (unsigned i = 0; i < world.count; i++)
@@ -526,9 +511,8 @@ static bool all_are_housed(void)
     return is_roomy();
 }
 
-static void no_core_idles_while_someone_could_use_it(void **state)
+static void no_core_idles_while_someone_could_use_it(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, PLAIN); seed++) {
         bool needed[MAX_CPUS], unmet = false;
         unsigned busy = mark_needed_cores(&before, &world.load, needed);
@@ -550,11 +534,10 @@ static unsigned borrowed_from_others(unsigned index)
     return count;
 }
 
-static void loans_are_fair_by_user_and_then_by_job(void **state)
+static void loans_are_fair_by_user_and_then_by_job(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, PLAIN); seed++) {
-        unsigned by_user[MAX_CLAIMS] = {0}, by_job[MAX_CLAIMS] = {0};
+        unsigned by_user[MAX_CLAIMS] = {}, by_job[MAX_CLAIMS] = {};
         for (unsigned i = 0; i < world.count; i++) {
             by_user[world.claims[i].uid] += borrowed_from_others(i);
             by_job[world.claims[i].job] += borrowed_from_others(i);
@@ -570,9 +553,8 @@ static void loans_are_fair_by_user_and_then_by_job(void **state)
     }
 }
 
-static void a_lone_borrower_gets_the_nearest_cores(void **state)
+static void a_lone_borrower_gets_the_nearest_cores(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, PLAIN); seed++) {
         const struct node *node = world.node;
         const struct grant *grant = &before.grants[0];
@@ -596,9 +578,8 @@ static void a_lone_borrower_gets_the_nearest_cores(void **state)
     }
 }
 
-static void loans_stay_put_once_they_are_applied(void **state)
+static void loans_stay_put_once_they_are_applied(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, CONFINED | SCOPED | OWN_COUNTS); seed++) {
         for (unsigned i = 0; i < world.count; i++)
             world.usages[i].applied = threads_of(&before.grants[i]);
@@ -609,9 +590,8 @@ static void loans_stay_put_once_they_are_applied(void **state)
     }
 }
 
-static void cores_that_a_borrower_has_not_shed_are_not_lent_again(void **state)
+static void cores_that_a_borrower_has_not_shed_are_not_lent_again(void **)
 {
-    (void)state;
     for (unsigned seed = 0; make_world(seed, PLAIN); seed++) {
         world.usages[0] = (struct usage){.need = before.grants[0].budget};
         world.usages[0].applied = before.grants[0].guaranteed + world.node->core_count;
@@ -645,7 +625,7 @@ int main(void)
         cmocka_unit_test(loans_stay_put_once_they_are_applied),
         cmocka_unit_test(cores_that_a_borrower_has_not_shed_are_not_lent_again),
     };
-    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    int failed = cmocka_run_group_tests(tests, nullptr, nullptr);
     policy_clear(&before);
     policy_clear(&after);
     return failed;

@@ -43,12 +43,11 @@ static void assert_order(struct order order, unsigned loaders_cede, unsigned sid
 
 static struct order first_order(struct stretch stretch)
 {
-    return after(&(struct precedence){0}, stretch);
+    return after(&(struct precedence){}, stretch);
 }
 
-static void side_work_keeps_what_the_others_do_not_need(void **state)
+static void side_work_keeps_what_the_others_do_not_need(void **)
 {
-    (void)state;
     assert_order(first_order(CROWDED), 0, 5, false);
     assert_order(first_order(WITH(s.own = 3)), 0, 7, false);
     assert_order(first_order(WITH(s.side_team = 9)), 0, 3, false);
@@ -56,17 +55,15 @@ static void side_work_keeps_what_the_others_do_not_need(void **state)
     assert_order(first_order(WITH(s.may_lower = true)), 1, 0, true);
 }
 
-static void loaders_cede_only_while_they_are_ahead(void **state)
+static void loaders_cede_only_while_they_are_ahead(void **)
 {
-    (void)state;
     assert_order(first_order(WITH(s.may_lower = true, s.launching = 6, s.loading = 6)), 0, 0, true);
     assert_order(first_order(WITH(s.side = 0, s.loaders = 14)), 1, 1, false);
     assert_order(first_order(WITH(s.side = 0, s.loaders = 14, s.launching = 6, s.loading = 6)), 0, 0, false);
 }
 
-static void nothing_yields_where_the_job_could_lose_by_it(void **state)
+static void nothing_yields_where_the_job_could_lose_by_it(void **)
 {
-    (void)state;
     const struct stretch cases[] = {
         WITH(s.main_use = 1, s.main_wait = 0.01F),                /* nothing holds it up */
         WITH(s.launching = 6),                                    /* it waits for its side work */
@@ -88,10 +85,9 @@ static unsigned stretches_until_ordered(struct precedence *precedence)
     return count;
 }
 
-static void an_order_that_costs_cpu_time_ends_and_is_tried_ever_more_rarely(void **state)
+static void an_order_that_costs_cpu_time_ends_and_is_tried_ever_more_rarely(void **)
 {
-    (void)state;
-    struct precedence precedence = {0};
+    struct precedence precedence = {};
     after(&precedence, CROWDED);
     const unsigned pauses[] = {4, 16, 64, 256, 256};
     for (size_t i = 0; i < sizeof pauses / sizeof *pauses; i++) {
@@ -107,10 +103,9 @@ static void an_order_that_costs_cpu_time_ends_and_is_tried_ever_more_rarely(void
     assert_int_equal(stretches_until_ordered(&precedence), 1);
 }
 
-static void an_order_ends_with_the_side_work_or_the_steps(void **state)
+static void an_order_ends_with_the_side_work_or_the_steps(void **)
 {
-    (void)state;
-    struct precedence precedence = {0};
+    struct precedence precedence = {};
     after(&precedence, CROWDED);
     assert_order(after(&precedence, WITH(s.side = 0, s.use = 5)), 0, 0, false);
     assert_int_equal(stretches_until_ordered(&precedence), 1);
@@ -129,5 +124,5 @@ int main(void)
         cmocka_unit_test(an_order_that_costs_cpu_time_ends_and_is_tried_ever_more_rarely),
         cmocka_unit_test(an_order_ends_with_the_side_work_or_the_steps),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -98,7 +98,7 @@ static void print_findings(const json_t *findings)
 /* A job's ranks, and the one that is explained. Start from {0}. */
 struct ranks {
     struct ledger ledger;
-    const struct member *slowest; /* NULL unless there are several */
+    const struct member *slowest; /* null unless there are several */
     bool stands_out;
 };
 
@@ -115,15 +115,15 @@ static pid_t load_ranks(struct ranks *ranks, const char *job)
     size_t started = 0;
     while (started < ledger->member_count && !members[started].reserved)
         started++;
-    ranks->slowest = started > 1 ? members_find_slowest(members, started, &ranks->stands_out) : NULL;
+    ranks->slowest = started > 1 ? members_find_slowest(members, started, &ranks->stands_out) : nullptr;
     return ranks->slowest ? ranks->slowest->pid : members[0].pid;
 }
 
 static double quota_of(pid_t pid)
 {
     struct cgroup_mounts mounts;
-    struct cgroup_limits limits = {0};
-    char *membership = file_load(NULL, "/proc/%d/cgroup", pid);
+    struct cgroup_limits limits = {};
+    char *membership = file_load(nullptr, "/proc/%d/cgroup", pid);
     cgroup_find_mounts(&mounts);
     if (membership)
         cgroup_read_limits(&limits, &mounts, membership);
@@ -176,7 +176,7 @@ static void add_diagnosis(json_t *reply, const struct diagnosis *diagnosis, cons
 
 static void explain(const char *subject, bool json)
 {
-    struct ranks ranks = {0};
+    struct ranks ranks = {};
     /* A job's id may be all digits too, but it is longer than any pid. */
     bool is_pid = strspn(subject, "0123456789") == strlen(subject) && strlen(subject) < JOB_ID_SIZE - 1;
     pid_t pid = is_pid ? cli_number("PID", subject, 1, INT_MAX) : load_ranks(&ranks, subject);
@@ -232,9 +232,9 @@ static void explain(const char *subject, bool json)
 
 int command_explain(int argc, char **argv)
 {
-    static const struct option options[] = {{"json", no_argument, NULL, 'J'}, {0}};
+    static const struct option options[] = {{"json", no_argument, nullptr, 'J'}, {0}};
     bool json = false;
-    const char *subject = NULL;
+    const char *subject = nullptr;
     /* The flag may stand on either side of the operand. */
     while (optind < argc) {
         if (cli_option(argc, argv, options, usage) != -1)

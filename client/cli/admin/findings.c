@@ -19,8 +19,7 @@
 
 enum { GLANCES = 10, GLANCE_MS = 25 };
 
-static void add(json_t *findings, const char *kind, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
+[[gnu::format(printf, 3, 4)]] static void add(json_t *findings, const char *kind, const char *format, ...);
 
 static void add(json_t *findings, const char *kind, const char *format, ...)
 {
@@ -46,7 +45,7 @@ void findings_of_member(json_t *findings, const struct member *member)
 static void find_contention(json_t *findings, pid_t pid, int budget)
 {
     uint64_t start = clock_now(), used = process_cpu_time(pid);
-    struct pid_list threads = {0};
+    struct pid_list threads = {};
     double runnable = 0;
     for (int glance = 0; glance < GLANCES; glance++) {
         threads.count = 0;
@@ -55,7 +54,7 @@ static void find_contention(json_t *findings, pid_t pid, int budget)
         for (unsigned i = 0; i < threads.count; i++)
             if (process_read_stat(threads.pids[i], &stat) == 0 && stat.state == 'R')
                 runnable += 1.0 / GLANCES;
-        nanosleep(&(struct timespec){.tv_nsec = GLANCE_MS * MILLISECOND}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = GLANCE_MS * MILLISECOND}, nullptr);
     }
     free(threads.pids);
     uint64_t used_now = process_cpu_time(pid);
@@ -94,14 +93,14 @@ static void find_counts(json_t *findings, const struct request *request, int bud
  * each node, as "N0=12", and then their size. */
 static double memory_away_from(pid_t pid, int numa)
 {
-    char *maps = file_load(NULL, "/proc/%d/numa_maps", pid), *rest = maps;
+    char *maps = file_load(nullptr, "/proc/%d/numa_maps", pid), *rest = maps;
     double near = 0, far = 0, near_pages = 0, far_pages = 0;
     for (char *word, *end; (word = strsep(&rest, " \n"));) {
         long node = word[0] == 'N' ? strtol(word + 1, &end, 10) : -1;
         if (node >= 0 && *end == '=') {
-            *(node == numa ? &near_pages : &far_pages) += strtod(end + 1, NULL);
+            *(node == numa ? &near_pages : &far_pages) += strtod(end + 1, nullptr);
         } else if (text_starts_with(word, "kernelpagesize_kB=")) {
-            double size = strtod(strchr(word, '=') + 1, NULL);
+            double size = strtod(strchr(word, '=') + 1, nullptr);
             near += near_pages * size;
             far += far_pages * size;
             near_pages = far_pages = 0;
@@ -113,13 +112,13 @@ static double memory_away_from(pid_t pid, int numa)
 
 static void find_distance(json_t *findings, pid_t pid, const char *address, const struct request *request)
 {
-    struct ledger ledger = {0};
+    struct ledger ledger = {};
     ledger_load(&ledger, cli_call("Status", json_pack("{sb}", "cores", true)));
     int numa = -1;
     for (size_t i = 0; i < ledger.device_count; i++)
         if (strcmp(ledger.devices[i].address, address) == 0)
             numa = ledger.devices[i].numa;
-    struct cpuset near = {0}, far = {0}, cpus;
+    struct cpuset near = {}, far = {}, cpus;
     size_t i;
     json_t *core;
     json_array_foreach(ledger.cores, i, core)

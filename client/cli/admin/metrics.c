@@ -70,7 +70,7 @@ static void print_sample(FILE *out, const char *name, const char *labels, double
         fprintf(out, " %.3f\n", value);
 }
 
-/* {name="value",...} from names and values in turn, up to a NULL. The caller frees it. */
+/* {name="value",...} from names and values in turn, up to a null. The caller frees it. */
 static char *format_labels(const char *const *pairs)
 {
     size_t size = sizeof "{}";
@@ -91,7 +91,7 @@ static char *format_labels(const char *const *pairs)
     return labels;
 }
 
-#define LABELS(...) format_labels((const char *const[]){__VA_ARGS__, NULL})
+#define LABELS(...) format_labels((const char *const[]){__VA_ARGS__, nullptr})
 
 /* Takes over `labels`. */
 static void print_labelled(FILE *out, const char *name, char *labels, double value)
@@ -173,11 +173,11 @@ static void print_members(FILE *out, const struct ledger *ledger)
     free(all);
 }
 
-/* Takes over `reply`, which is NULL if the daemon gave none. */
+/* Takes over `reply`, which is null if the daemon gave none. */
 static void print_metrics(FILE *out, json_t *reply)
 {
     print_family(out, "up", "1 if the daemon answered.");
-    print_sample(out, "up", "", reply != NULL);
+    print_sample(out, "up", "", reply != nullptr);
     if (!reply)
         return;
     static struct ledger ledger; /* left to the exit, as in status */
@@ -198,7 +198,7 @@ static int replace_file(const char *path, json_t *reply)
     char temporary[PATH_MAX + 8];
     snprintf(temporary, sizeof temporary, "%s.XXXXXX", path);
     int fd = mkstemp(temporary);
-    FILE *out = fd < 0 ? NULL : fdopen(fd, "w");
+    FILE *out = fd < 0 ? nullptr : fdopen(fd, "w");
     if (!out) {
         int error = errno;
         json_decref(reply);
@@ -225,7 +225,7 @@ static void write_file(const char *path)
     char socket[SOCKET_PATH_SIZE];
     json_t *reply;
     int asked = ledger_ask(&reply, false, 5 * SECOND, socket);
-    int error = -replace_file(path, asked == 0 ? reply : NULL);
+    int error = -replace_file(path, asked == 0 ? reply : nullptr);
     if (error)
         cli_fail(error == EACCES || error == EPERM ? EXIT_DENIED : EXIT_USAGE,
                  "cannot write %s: %s; give --output a path in a directory that you can write to", path,
@@ -240,8 +240,8 @@ static void write_file(const char *path)
 
 int command_metrics(int argc, char **argv)
 {
-    static const struct option options[] = {{"output", required_argument, NULL, 'o'}, {0}};
-    const char *path = NULL;
+    static const struct option options[] = {{"output", required_argument, nullptr, 'o'}, {0}};
+    const char *path = nullptr;
     while (cli_option(argc, argv, options, usage) != -1)
         path = optarg;
     refuse_operands(argc, argv);
@@ -250,6 +250,6 @@ int command_metrics(int argc, char **argv)
     if (path)
         write_file(path);
     else
-        print_metrics(stdout, cli_call("Status", NULL));
+        print_metrics(stdout, cli_call("Status", nullptr));
     return output_flush();
 }

@@ -39,7 +39,7 @@ static json_t *ask_planner(char **arguments)
     posix_spawn_file_actions_adddup2(&actions, output[1], STDOUT_FILENO);
     signal(SIGCHLD, SIG_DFL); /* if it was ignored, there would be no status to wait for */
     pid_t planner;
-    int error = posix_spawn(&planner, arguments[0], &actions, NULL, arguments, environ);
+    int error = posix_spawn(&planner, arguments[0], &actions, nullptr, arguments, environ);
     if (error)
         cli_fail(EXIT_ERROR, "cannot run %s: %s; reinstall allot", arguments[0], strerror(error));
     posix_spawn_file_actions_destroy(&actions);
@@ -48,7 +48,7 @@ static json_t *ask_planner(char **arguments)
     FILE *stream = fdopen(output[0], "r");
     if (!stream)
         cli_fail(EXIT_ERROR, "out of memory");
-    json_t *reply = json_loadf(stream, 0, NULL);
+    json_t *reply = json_loadf(stream, 0, nullptr);
     fclose(stream);
     int status = 0;
     waitpid(planner, &status, 0);
@@ -219,15 +219,15 @@ int command_plan(int argc, char **argv)
 {
     enum { TOPOLOGY = 1, CONFIG, RANKS, QUEUES, JSON };
     static const struct option options[] = {
-        {"topology", required_argument, NULL, TOPOLOGY},
-        {"config", required_argument, NULL, CONFIG},
-        {"queues", no_argument, NULL, QUEUES},
-        {"ranks", required_argument, NULL, RANKS},
-        {"json", no_argument, NULL, JSON},
+        {"topology", required_argument, nullptr, TOPOLOGY},
+        {"config", required_argument, nullptr, CONFIG},
+        {"queues", no_argument, nullptr, QUEUES},
+        {"ranks", required_argument, nullptr, RANKS},
+        {"json", no_argument, nullptr, JSON},
         {0},
     };
     static char *const flags[] = {[TOPOLOGY] = "--topology", [CONFIG] = "--config", [RANKS] = "--ranks"};
-    char *values[QUEUES] = {0};
+    char *values[QUEUES] = {};
     bool json = false, with_queues = false;
     for (int option; (option = cli_option(argc, argv, options, usage)) != -1;) {
         if (option == JSON)
@@ -247,7 +247,7 @@ int command_plan(int argc, char **argv)
         }
     }
 
-    struct ledger ledger = {0};
+    struct ledger ledger = {};
     output_begin();
     ledger_load(&ledger, ask_planner(arguments));
     json_t *queues = plan_queues(&ledger);

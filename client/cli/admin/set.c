@@ -16,8 +16,8 @@ static const char usage[] = "Usage: allot set (--job JOB | --user USER) (--threa
 /* A cap does not always take full effect, and the admin should not have to discover that. */
 static void print_excess(const struct filter *target, long cap)
 {
-    struct ledger ledger = {0};
-    ledger_load(&ledger, cli_call("Status", NULL));
+    struct ledger ledger = {};
+    ledger_load(&ledger, cli_call("Status", nullptr));
     ledger_filter(&ledger, target);
     long threads = 0;
     for (size_t i = 0; i < ledger.member_count; i++)
@@ -34,13 +34,13 @@ static void print_excess(const struct filter *target, long cap)
 int command_set(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"job", required_argument, NULL, 'j'},
-        {"user", required_argument, NULL, 'u'},
-        {"threads", required_argument, NULL, 't'},
-        {"lift", no_argument, NULL, 'l'},
+        {"job", required_argument, nullptr, 'j'},
+        {"user", required_argument, nullptr, 'u'},
+        {"threads", required_argument, nullptr, 't'},
+        {"lift", no_argument, nullptr, 'l'},
         {0},
     };
-    struct filter target = {0};
+    struct filter target = {};
     long threads = 0;
     bool lift = false;
     for (int option; (option = cli_option(argc, argv, options, usage)) != -1;) {

@@ -130,7 +130,7 @@ static void print_table(struct ledger *ledger, bool filtered)
     }
     output_heading("    PID RANK DEV MODE      BUDGET LOAN THREADS   USE  WAIT CPUS");
     for (size_t i = 0; i < ledger->member_count; i++)
-        print_member(&ledger->members[i], i ? &ledger->members[i - 1] : NULL);
+        print_member(&ledger->members[i], i ? &ledger->members[i - 1] : nullptr);
 }
 
 static void print_json(const struct ledger *ledger)
@@ -158,13 +158,13 @@ static void print_json(const struct ledger *ledger)
 int command_status(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"json", no_argument, NULL, 'J'},
-        {"user", required_argument, NULL, 'u'},
-        {"job", required_argument, NULL, 'j'},
-        {"device", required_argument, NULL, 'd'},
+        {"json", no_argument, nullptr, 'J'},
+        {"user", required_argument, nullptr, 'u'},
+        {"job", required_argument, nullptr, 'j'},
+        {"device", required_argument, nullptr, 'd'},
         {0},
     };
-    struct filter filter = {0};
+    struct filter filter = {};
     bool json = false;
     for (int option; (option = cli_option(argc, argv, options, usage)) != -1;) {
         if (option == 'J')
@@ -180,7 +180,7 @@ int command_status(int argc, char **argv)
 
     static struct ledger ledger; /* left to the exit: freeing a large reply would add a tenth */
     output_begin();
-    ledger_load(&ledger, cli_call("Status", NULL));
+    ledger_load(&ledger, cli_call("Status", nullptr));
     ledger_filter(&ledger, &filter);
     if (json)
         print_json(&ledger);

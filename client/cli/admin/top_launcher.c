@@ -5,9 +5,8 @@
 
 #include "client/cli/shared/cli.h"
 
-int command_top(int argc, char **argv)
+int command_top([[maybe_unused]] int argc, char **argv)
 {
-    (void)argc;
     char path[PATH_MAX];
     execv(cli_installed_path(path, "../libexec/allot/allot-top"), argv);
     cli_fail(EXIT_ERROR, "cannot run %s: %s; reinstall allot", path, strerror(errno));

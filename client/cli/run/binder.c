@@ -169,7 +169,7 @@ bool job_bind(struct job *job, struct tracked *tracked, bool sweeps)
         pid_t last_pid = process_last_pid(job->last_pid_file);
         move.moved = false;
         move_tree(&move, tracked);
-        move.evidence.ungiven = NULL;
+        move.evidence.ungiven = nullptr;
         changed |= move.moved;
         if (!move.moved || process_last_pid(job->last_pid_file) == last_pid)
             break;
@@ -183,12 +183,12 @@ bool job_bind(struct job *job, struct tracked *tracked, bool sweeps)
 /* The affinity of the member that a process had its mask from. */
 static struct cpuset affinity_behind(const struct job *job, const struct mark *mark)
 {
-    const struct given *latest = NULL;
+    const struct given *latest = nullptr;
     FOREACH_GIVEN(given, job->history)
     if (given->hash == mark->mask && cpuset_count(&given->affinity) &&
         (!latest || given->used_at > latest->used_at))
         latest = given;
-    return !mark->confined ? (struct cpuset){0} : latest ? latest->affinity : job->affinity;
+    return !mark->confined ? (struct cpuset){} : latest ? latest->affinity : job->affinity;
 }
 
 void job_release(struct job *job, pid_t pid, const struct mark *mark, uint32_t helper)
@@ -196,7 +196,7 @@ void job_release(struct job *job, pid_t pid, const struct mark *mark, uint32_t h
     struct cpuset affinity = affinity_behind(job, mark);
     struct move move = {
         job, {job->history}, affinity_as_mask(&affinity), .mark = {helper, 0, mark->confined}};
-    struct pid_list threads = {0};
+    struct pid_list threads = {};
     move.target = move.users;
     move.evidence.affinity = &move.users;
     move.moved = true;

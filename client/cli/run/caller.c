@@ -17,7 +17,7 @@
 #include "common/sys/process.h"
 #include "common/sys/text.h"
 
-#define LONGEST_SETTLING (200 * MILLISECOND)
+constexpr uint64_t LONGEST_SETTLING = 200 * MILLISECOND;
 
 enum { MAX_GO_BETWEENS = 8 };
 
@@ -70,7 +70,7 @@ static ino_t pipe_read_by(pid_t pid, int lowest, const struct pipes *pipes)
 static bool collects(pid_t pid, const struct pipes *pipes)
 {
     struct pipes held = {{pipe_read_by(pid, STDERR_FILENO + 1, pipes)}, 1};
-    struct pid_list children = {0};
+    struct pid_list children = {};
     bool alone = held.inodes[0];
     if (alone)
         thread_list_children(pid, pid, &children);
@@ -86,7 +86,7 @@ static bool read_once_settled(pid_t pid, struct process_stat *process)
     for (uint64_t deadline = clock_now() + LONGEST_SETTLING; process_read_stat(pid, process) == 0;) {
         if (!process->forked_only || process->state == 'S' || clock_now() > deadline)
             return true;
-        nanosleep(&(struct timespec){.tv_nsec = 200 * MICROSECOND}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = 200 * MICROSECOND}, nullptr);
     }
     return false;
 }

@@ -50,12 +50,12 @@ static bool fork_apart(int kept)
 {
     sigset_t none;
     sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, NULL);
+    sigprocmask(SIG_SETMASK, &none, nullptr);
     signal(SIGTERM, SIG_DFL);
     setsid();
     struct mark mark;
     if (mark_read(0, &mark) && mark.lowered) /* it was started by another job's side work */
-        sched_setscheduler(0, SCHED_OTHER, &(struct sched_param){0});
+        sched_setscheduler(0, SCHED_OTHER, &(struct sched_param){});
     mark_write(0, &(struct mark){MARK_EXEMPT});
     close_all_but(kept);
     return chdir("/") == 0 && fork() == 0;
@@ -68,16 +68,16 @@ static bool detach_from_first_process(int kept)
     int apart[2];
     if (pipe(apart) < 0)
         return false;
-    if (syscall(SYS_clone, 0, NULL, NULL, NULL, NULL) == 0) {
+    if (syscall(SYS_clone, 0, nullptr, nullptr, nullptr, nullptr) == 0) {
         if (fork_apart(kept))
             return true;
         close(kept);
         rename_self("allot-parent");
-        wait(NULL);
+        wait(nullptr);
         _exit(EXIT_SUCCESS);
     }
     close(apart[1]);
-    while (read(apart[0], &(char){0}, 1) < 0 && errno == EINTR)
+    while (read(apart[0], &(char){}, 1) < 0 && errno == EINTR)
         ;
     close(apart[0]);
     return false;
@@ -96,7 +96,7 @@ bool detach(int kept)
             return true;
         _exit(EXIT_SUCCESS);
     }
-    while (child > 0 && waitpid(child, NULL, 0) < 0 && errno == EINTR)
+    while (child > 0 && waitpid(child, nullptr, 0) < 0 && errno == EINTR)
         ;
     cli_discard_pending(SIGCHLD);
     return false;

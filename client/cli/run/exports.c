@@ -48,8 +48,8 @@ static void withdraw(const char *users_count, export_fn *set)
         set("OMP_NUM_THREADS", users_count);
     for (size_t i = 0; i < sizeof further_counts / sizeof *further_counts; i++)
         if (!is_users(further_counts[i]))
-            set(further_counts[i], NULL);
-    set(EXPORTED_VARIABLE, NULL);
+            set(further_counts[i], nullptr);
+    set(EXPORTED_VARIABLE, nullptr);
 }
 
 void exports_apply(const struct request *request, const struct admission *admission, unsigned rank_cpus,
@@ -60,12 +60,12 @@ void exports_apply(const struct request *request, const struct admission *admiss
     identity_read(&identity, request);
     remark(request, &identity, admission);
     if (identity.ignored_variable)
-        set(identity.ignored_variable, NULL);
+        set(identity.ignored_variable, nullptr);
     bool is_limited = rank_cpus && !identity.ceiling && !identity.pin;
     sprintf(count, "%u", is_limited ? smaller(admission->threads, rank_cpus) : admission->threads);
     sprintf(ceiling, "%u", identity.ceiling);
     if (!admission->threads) {
-        withdraw(identity.ceiling ? ceiling : NULL, set);
+        withdraw(identity.ceiling ? ceiling : nullptr, set);
         return;
     }
 
@@ -81,6 +81,6 @@ void exports_apply(const struct request *request, const struct admission *admiss
     if (identity.pin)
         set(PIN_VARIABLE, count);
     if (identity.ceiling || getenv(USER_COUNT_VARIABLE))
-        set(USER_COUNT_VARIABLE, identity.ceiling ? ceiling : NULL);
+        set(USER_COUNT_VARIABLE, identity.ceiling ? ceiling : nullptr);
     set(EXPORTED_VARIABLE, count);
 }

@@ -3,7 +3,7 @@
 
 #include "client/lib/membership/join.h"
 
-/* Sets a variable, or prints the line that does. A NULL value removes it. */
+/* Sets a variable, or prints the line that does. A null value removes it. */
 typedef void export_fn(const char *name, const char *value);
 
 /* Also says on stderr where the user's own count matters. A count that allot has chosen is at most

@@ -16,14 +16,14 @@ static void stand_guard(struct job *job, pid_t helper, const sigset_t *blocked)
     rename_self("allot-guard");
     prctl(PR_SET_PDEATHSIG, SIGHUP);
     while (getppid() == helper)
-        sigwaitinfo(blocked, NULL);
+        sigwaitinfo(blocked, nullptr);
     job_abandon(job);
     _exit(EXIT_SUCCESS);
 }
 
 void job_keep_guard(struct job *job)
 {
-    if (job->guard > 0 && waitpid(job->guard, NULL, WNOHANG) == 0)
+    if (job->guard > 0 && waitpid(job->guard, nullptr, WNOHANG) == 0)
         return;
     /* Whoever asks all of allot's processes to end gets the masks back first. */
     sigset_t all, before;
@@ -32,11 +32,11 @@ void job_keep_guard(struct job *job)
     pid_t helper = getpid();
     if ((job->guard = fork()) == 0)
         stand_guard(job, helper, &all);
-    sigprocmask(SIG_SETMASK, &before, NULL);
+    sigprocmask(SIG_SETMASK, &before, nullptr);
 }
 
 void job_dismiss_guard(struct job *job)
 {
-    if (job->guard > 0 && waitpid(job->guard, NULL, WNOHANG) == 0 && kill(job->guard, SIGKILL) == 0)
-        waitpid(job->guard, NULL, 0);
+    if (job->guard > 0 && waitpid(job->guard, nullptr, WNOHANG) == 0 && kill(job->guard, SIGKILL) == 0)
+        waitpid(job->guard, nullptr, 0);
 }

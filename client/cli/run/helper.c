@@ -11,19 +11,19 @@
 #include "common/rules/affinity.h"
 
 /* The helper looks for ranks often while the job is young or changing, and ever more rarely after. */
-#define SHORTEST_PAUSE (10 * MILLISECOND)
-#define LONGEST_PAUSE SECOND
+constexpr uint64_t SHORTEST_PAUSE = 10 * MILLISECOND;
+constexpr uint64_t LONGEST_PAUSE = SECOND;
 /* Without a page to sleep on, it looks at its ranks' pages this often. */
-#define POLL_PAUSE (200 * MILLISECOND)
+constexpr uint64_t POLL_PAUSE = 200 * MILLISECOND;
 /* Nothing waits for the helper, so it keeps its place in a daemon's backlog rather than try again. */
-#define PATIENCE (2 * SECOND)
+constexpr uint64_t PATIENCE = 2 * SECOND;
 /* In a settled job most looks are skipped while no process starts. Not all: a rank gets its variables at
  * exec, which takes no new pid. */
 enum { QUIET_LOOK_INTERVAL = 10 };
-#define SETTLING_TIME (10 * SECOND)
+constexpr uint64_t SETTLING_TIME = 10 * SECOND;
 /* Nothing announces that a process has lost its parent, so the helper searches for strays now and then. */
-#define SHORTEST_SEARCH_PAUSE (200 * MILLISECOND)
-#define LONGEST_SEARCH_PAUSE (5 * SECOND)
+constexpr uint64_t SHORTEST_SEARCH_PAUSE = 200 * MILLISECOND;
+constexpr uint64_t LONGEST_SEARCH_PAUSE = 5 * SECOND;
 /* However large the job or the node, looks and searches each take at most one part in this many of a CPU. */
 enum { CHANGING_DUTY = 10, SETTLED_DUTY = 400 };
 
@@ -61,7 +61,7 @@ struct tracked *job_track(struct job *job, pid_t pid, struct request *request)
     if (handle >= 0)
         return append(job, (struct tracked){pid, handle, .request = *request});
     request_clear(request);
-    return NULL;
+    return nullptr;
 }
 
 static uint64_t started_at(pid_t pid)
@@ -147,8 +147,8 @@ static bool join_missing(struct job *job)
             continue;
         if (connect_daemon(job, &client) < 0)
             return false;
-        int error =
-            join_over(&client, tracked->joins_itself ? NULL : &tracked->request, tracked->handle, &admission);
+        int error = join_over(&client, tracked->joins_itself ? nullptr : &tracked->request, tracked->handle,
+                              &admission);
         if (!error) {
             const struct grant_page *previous = tracked->page;
             tracked->page = admission.page;
@@ -189,7 +189,7 @@ static void list_members(struct job *job)
         connect_daemon(job, &client) < 0)
         return;
     char id[JOB_ID_SIZE];
-    json_t *reply = NULL, *pid;
+    json_t *reply = nullptr, *pid;
     size_t index;
     int error =
         varlink_call(&client, "ListJob", json_pack("{s:s}", "job_id", job_id_format(job->id, id)), false, -1);
@@ -219,7 +219,7 @@ static uint64_t clamp(uint64_t value, uint64_t least, uint64_t most)
 static const struct grant_page *doorbell(const struct job *job)
 {
     const struct tracked *first = job->tracked;
-    return first && first->page && !page_has(first->page, PAGE_ENDED) ? first->page : NULL;
+    return first && first->page && !page_has(first->page, PAGE_ENDED) ? first->page : nullptr;
 }
 
 static uint64_t cpu_used(void)
@@ -339,7 +339,7 @@ static void become_helper(struct job *job, const struct request *request, const 
     struct cpuset own = affinity_as_mask(&job->affinity);
     cpuset_set_affinity(0, &own);
     struct request copy = *request;
-    struct tracked *first = (job->history = history_new()) ? job_track(job, job->root, &copy) : NULL;
+    struct tracked *first = (job->history = history_new()) ? job_track(job, job->root, &copy) : nullptr;
     if (!first)
         return;
     first->page = admission->page;

@@ -7,8 +7,8 @@
 struct history *history_new(void)
 {
     void *memory =
-        mmap(NULL, sizeof(struct history), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    return memory == MAP_FAILED ? NULL : memory;
+        mmap(nullptr, sizeof(struct history), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    return memory == MAP_FAILED ? nullptr : memory;
 }
 
 const struct given *history_add(struct history *history, pid_t member, const struct cpuset *mask,
@@ -21,7 +21,7 @@ const struct given *history_add(struct history *history, pid_t member, const str
     {
         if (given->member == member && given->hash == hash) {
             given->used_at = ++history->uses;
-            return NULL;
+            return nullptr;
         }
         is_first &= given->member != member;
         if (given->is_first != stalest->is_first ? stalest->is_first : given->used_at < stalest->used_at)

@@ -25,10 +25,10 @@ struct history {
 #define FOREACH_GIVEN(each, history)                                                                         \
     for (struct given * (each) = (history)->entries; (each) < (history)->entries + (history)->count; (each)++)
 
-/* NULL if there is no memory. */
+/* null if there is no memory. */
 struct history *history_new(void);
 
-/* Returns the new entry, or NULL if the member has had that mask before. */
+/* Returns the new entry, or null if the member has had that mask before. */
 const struct given *history_add(struct history *history, pid_t member, const struct cpuset *mask,
                                 const struct cpuset *affinity);
 

@@ -11,7 +11,7 @@
 /* An enclosing job may have put the hook's folder on PYTHONPATH already. */
 static void set_python_path(const char *hook, bool with_hook, export_fn *set)
 {
-    struct strings path = {0};
+    struct strings path = {};
     const char *given = getenv("PYTHONPATH");
     /* An empty entry stands for the working directory, so those are neither added nor dropped. */
     size_t length = strlen(hook);
@@ -47,7 +47,7 @@ static void bound_spinning(export_fn *set)
 static void set_flag(const char *name, bool on, export_fn *set)
 {
     if (on || getenv(name))
-        set(name, on ? "1" : NULL);
+        set(name, on ? "1" : nullptr);
 }
 
 /* The hook gives this to native ranks in place of their launcher's default of 1. Without devices, the count

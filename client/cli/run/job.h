@@ -15,7 +15,7 @@ struct tracked {
     int handle;
     bool joins_itself;
     struct request request;        /* for one that joins itself, only its variables */
-    const struct grant_page *page; /* NULL until a daemon has answered */
+    const struct grant_page *page; /* null until a daemon has answered */
     struct cpuset affinity;        /* what its user has confined it to; empty for nothing */
     uint32_t target,
         main_mask; /* hashes, as of the last pass: its CPUs (0: unbound), and its first thread's */
@@ -43,7 +43,7 @@ struct job {
 
 struct tracked *job_find(const struct job *job, pid_t pid);
 
-/* Takes over `request`. NULL if the process has ended. */
+/* Takes over `request`. null if the process has ended. */
 struct tracked *job_track(struct job *job, pid_t pid, struct request *request);
 
 /* Whether a process has entered the job since the helper last asked who is in it. */

@@ -15,7 +15,7 @@ unsigned mpirun_cpus_of_rank(char *const *command, const struct launch *launch, 
 {
     if (!launch->binds_ranks)
         return 0;
-    struct strings words = {0}, variables = {0};
+    struct strings words = {}, variables = {};
     argz_create(command, &words.text, &words.length);
     argz_create(environ, &variables.text, &variables.length);
     struct openmpi_binding binding = openmpi_read_binding(&words, &variables);

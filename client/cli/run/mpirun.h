@@ -1,8 +1,6 @@
 /* What a command line with Open MPI's mpirun means for the exported count. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "common/rules/launchers.h"
 
 /* The CPUs of a rank whose binding allot will leave as it is, or 0 if that is no limit on its count. */

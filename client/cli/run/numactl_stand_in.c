@@ -9,9 +9,8 @@
 #include "common/sys/mark.h"
 #include "common/sys/text.h"
 
-int main(int argc, char **argv)
+int main([[maybe_unused]] int argc, char **argv)
 {
-    (void)argc;
     /* Any later move knows this process by its name, and leaves it alone. */
     mark_await_move();
     struct cpuset affinity;

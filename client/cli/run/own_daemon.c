@@ -18,7 +18,7 @@
 #include "common/sys/cpuset.h"
 #include "common/sys/file.h"
 
-#define START_TIMEOUT (3 * SECOND)
+constexpr uint64_t START_TIMEOUT = 3 * SECOND;
 #define IDLE_SECONDS "10"
 #define OWN_NAME "allotd (started by allot)"
 
@@ -43,7 +43,7 @@ static void shed_inheritance(void)
     struct cpuset everything;
     memset(&everything, 0xff, sizeof everything);
     cpuset_set_affinity(0, &everything);
-    sched_setscheduler(0, SCHED_OTHER, &(struct sched_param){0});
+    sched_setscheduler(0, SCHED_OTHER, &(struct sched_param){});
     setpriority(PRIO_PROCESS, 0, 0);
     for (size_t i = 0; i < RESOURCE_COUNT; i++) {
         struct rlimit limit;
@@ -70,7 +70,7 @@ static bool can_do_better_than(pid_t daemon)
     bool worse = own_nice > 0 && own_nice > nice;
     for (size_t i = 0; i < RESOURCE_COUNT; i++) {
         struct rlimit own, its;
-        if (getrlimit(resources[i], &own) < 0 || prlimit(daemon, resources[i], NULL, &its) < 0)
+        if (getrlimit(resources[i], &own) < 0 || prlimit(daemon, resources[i], nullptr, &its) < 0)
             return false;
         better |= own.rlim_max > its.rlim_max;
         worse |= own.rlim_max < its.rlim_max;
@@ -83,7 +83,7 @@ static bool can_do_better_than(pid_t daemon)
  * has ended. */
 static bool end_if_held_back(const struct varlink_client *client)
 {
-    struct ucred peer = {0};
+    struct ucred peer = {};
     char command[sizeof OWN_NAME + 1];
     getsockopt(client->socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
     if (peer.pid <= 0 || !can_do_better_than(peer.pid) || !may_detach())
@@ -111,7 +111,7 @@ static int start_daemon(const char *socket_path)
     if (detach(life[1])) {
         shed_inheritance();
         execl(cli_installed_path(program, "allotd"), OWN_NAME, "--socket", socket_path, "--idle-exit",
-              IDLE_SECONDS, NULL);
+              IDLE_SECONDS, nullptr);
         _exit(EXIT_NO_COMMAND);
     }
     close(life[1]);
@@ -137,7 +137,7 @@ int connect_or_start_daemon(struct varlink_client *client, uint64_t timeout, cha
     *name = '/';
     uint64_t deadline = clock_now() + START_TIMEOUT;
     while (nobody_listens(error = address_connect(client, timeout, path)) && clock_now() < deadline) {
-        if (life >= 0 && read(life, &(char){0}, 1) == 0) {
+        if (life >= 0 && read(life, &(char){}, 1) == 0) {
             close(life);
             life = -1;
         }
@@ -149,7 +149,7 @@ int connect_or_start_daemon(struct varlink_client *client, uint64_t timeout, cha
                 warn_of_missing_mount();
             life = start_daemon(own);
         }
-        nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, nullptr);
     }
     /* It has only just come up, and everyone who raced is asking at once. */
     if (!error)

@@ -39,7 +39,7 @@ static void read_widest(pid_t pid, struct cpuset *widest)
         cgroup_find_mounts(&mounts);
     has_mounts = true;
     struct cgroup_limits limits;
-    char *membership = file_load(NULL, "/proc/%d/cgroup", pid);
+    char *membership = file_load(nullptr, "/proc/%d/cgroup", pid);
     cgroup_read_limits(&limits, &mounts, membership ? membership : "");
     free(membership);
     cpuset_online(widest);
@@ -129,8 +129,8 @@ struct pin *pins_judge(struct pins *pins, struct evidence *evidence, pid_t pid, 
     /* A member that has just moved itself has written its mark before its mask. */
     struct mark latest;
     if (hash == mark->mask || (mark_read(pid, &latest) && hash == latest.mask))
-        return NULL;
+        return nullptr;
     struct pin pin = {thread, .mask = hash};
     pin.kind = classify(evidence, pid, thread, mask, &pin.nodes);
-    return pin.kind == PIN_NONE ? NULL : remember(pins, &pin);
+    return pin.kind == PIN_NONE ? nullptr : remember(pins, &pin);
 }

@@ -28,12 +28,12 @@ struct pins {
 struct evidence {
     struct history *history;
     pid_t member;                  /* 0 for any of the job's */
-    const struct given *ungiven;   /* an entry that no thread has had from allot yet, or NULL */
+    const struct given *ungiven;   /* an entry that no thread has had from allot yet, or null */
     const struct cpuset *affinity; /* the member's, as a mask */
     struct cpuset widest;          /* its cpuset; empty until it is needed */
 };
 
-/* The thread's pin, or NULL for PIN_NONE. It is valid until the next call. `mark` is its process's. */
+/* The thread's pin, or null for PIN_NONE. It is valid until the next call. `mark` is its process's. */
 struct pin *pins_judge(struct pins *pins, struct evidence *evidence, pid_t pid, const struct mark *mark,
                        pid_t thread, const struct cpuset *mask);
 

@@ -12,10 +12,10 @@
 #include "common/sys/clock.h"
 
 /* An order that ends sooner than this was a mistake, and the next waits ever longer. */
-#define PROBATION (2 * SECOND)
-#define SHORTEST_BACK_OFF SECOND
-#define LONGEST_BACK_OFF (64 * SECOND)
-#define SHORTEST_STALL (500 * MILLISECOND)
+constexpr uint64_t PROBATION = 2 * SECOND;
+constexpr uint64_t SHORTEST_BACK_OFF = SECOND;
+constexpr uint64_t LONGEST_BACK_OFF = 64 * SECOND;
+constexpr uint64_t SHORTEST_STALL = 500 * MILLISECOND;
 
 bool precedence_is_called_for(float main_use, float main_wait)
 {
@@ -53,7 +53,7 @@ static struct order draw_up(const struct stretch *stretch)
     unsigned cpus = stretch->cpus, own = at_least_one(stretch->own), rest = excess(cpus, own);
     bool loaders_are_ahead = is_nearly_always(stretch->launching, stretch);
     float need = loaders_need(stretch);
-    struct order order = {0};
+    struct order order = {};
 
     /* The threads of one process may spin on each other, so they always keep a CPU each. */
     if (stretch->side >= cpus && stretch->side_team <= at_least_one(rest)) {
@@ -82,7 +82,7 @@ static void end_order(struct precedence *precedence, uint64_t now, bool regrette
     else if (regretted)
         precedence->back_off = longer < LONGEST_BACK_OFF ? longer : LONGEST_BACK_OFF;
     precedence->resume_at = now + (regretted ? precedence->back_off : 0);
-    precedence->order = (struct order){0};
+    precedence->order = (struct order){};
     precedence->wants_glances = false;
 }
 

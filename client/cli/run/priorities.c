@@ -13,9 +13,9 @@
 #include "common/rules/roles.h"
 #include "common/sys/text.h"
 
-#define STRETCH (250 * MILLISECOND)
-#define IDLE_STRETCH SECOND
-#define GLANCE_PERIOD (20 * MILLISECOND)
+constexpr uint64_t STRETCH = 250 * MILLISECOND;
+constexpr uint64_t IDLE_STRETCH = SECOND;
+constexpr uint64_t GLANCE_PERIOD = 20 * MILLISECOND;
 enum {
     SURVEY_DUTY = 200, /* surveys take at most one part in this many of a CPU */
     MAX_GLANCED = 128, /* loaders' threads */
@@ -69,12 +69,12 @@ void priorities_free(struct priorities *priorities)
 struct yield priorities_yield(const struct priorities *priorities, uint32_t target, pid_t pid)
 {
     if (!priorities || priorities->target != target || order_is_empty(&priorities->precedence.order))
-        return (struct yield){0};
+        return (struct yield){};
     const struct order *order = &priorities->precedence.order;
     if (is_listed(&priorities->census.side, pid))
-        return (struct yield){order->side_cedes ? &priorities->side_cpus : NULL, order->lowers_side};
+        return (struct yield){order->side_cedes ? &priorities->side_cpus : nullptr, order->lowers_side};
     bool cedes = order->loaders_cede && is_listed(&priorities->census.loaders, pid);
-    return (struct yield){cedes ? &priorities->loaders_cpus : NULL};
+    return (struct yield){cedes ? &priorities->loaders_cpus : nullptr};
 }
 
 /* The kernel lets a thread out of SCHED_IDLE only for a caller that could give it its nice value anew. */
@@ -180,7 +180,7 @@ static bool glance(struct priorities *priorities, uint64_t now)
 /* All of `cpus` but `count`, which are taken from `first` onwards and then from the start. */
 static struct cpuset without(const struct cpuset *cpus, unsigned first, unsigned count)
 {
-    struct cpuset rest = *cpus, ceded = {0};
+    struct cpuset rest = *cpus, ceded = {};
     for (int cpu = (int)first - 1; count; count--) {
         cpu = cpuset_next(cpus, cpu + 1);
         cpu = cpu >= 0 ? cpu : cpuset_next(cpus, 0);
@@ -205,7 +205,7 @@ static bool survey_member(const struct job *job, const struct tracked *tracked, 
                           const struct cpuset *cpus, uint64_t elapsed)
 {
     struct priorities *priorities = tracked->priorities;
-    struct process_stat main = {0};
+    struct process_stat main = {};
     thread_read_stat(tracked->pid, &main);
     struct census before = priorities->census, after = take_census(job, tracked->pid, main.nice, stretch);
     struct order old = priorities->precedence.order, *new = &priorities->precedence.order;
@@ -253,7 +253,7 @@ static bool end_stretch(const struct job *job, const struct tracked *tracked, ui
     priorities->began_at = now;
     priorities->main = main;
     priorities->surveyed = surveys;
-    priorities->stretch = (struct stretch){0};
+    priorities->stretch = (struct stretch){};
     return changed;
 }
 
@@ -263,7 +263,7 @@ static uint64_t keep(struct job *job, struct tracked *tracked, uint64_t now)
     /* On other CPUs everything is judged anew. The binder ended the order as it moved the member. */
     if (tracked->priorities && tracked->priorities->target != tracked->target) {
         priorities_free(tracked->priorities);
-        tracked->priorities = NULL;
+        tracked->priorities = nullptr;
     }
     if (!tracked->target ||
         (!tracked->priorities && !(tracked->priorities = calloc(1, sizeof(struct priorities)))))

@@ -10,12 +10,12 @@ struct priorities; /* of one member */
 /* Returns the time until it is due again. */
 uint64_t job_keep_priorities(struct job *job);
 
-/* What a child has to give up. `cpus` is NULL if it keeps all its member's. */
+/* What a child has to give up. `cpus` is null if it keeps all its member's. */
 struct yield {
     const struct cpuset *cpus;
     bool lowered;
 };
 
-/* `target` is the hash of the member's CPUs. Like the next, it takes NULL. */
+/* `target` is the hash of the member's CPUs. Like the next, it takes null. */
 struct yield priorities_yield(const struct priorities *priorities, uint32_t target, pid_t pid);
 void priorities_free(struct priorities *priorities);

@@ -19,7 +19,7 @@ bool program_is_wrapper(const char *path)
 bool program_find(const char *name, char path[PATH_MAX])
 {
     const char *search = strchr(name, '/') ? "" : getenv("PATH");
-    for (size_t length; search; search = search[length] ? search + length + 1 : NULL) {
+    for (size_t length; search; search = search[length] ? search + length + 1 : nullptr) {
         struct stat status;
         length = strcspn(search, ":");
         snprintf(path, PATH_MAX, "%.*s%s%s", (int)length, search, length ? "/" : "", name);
@@ -49,7 +49,7 @@ struct launch command_read(char *const *argv)
         return launch;
     head[strcspn(head, "\n")] = '\0';
     for (char *word; (word = strsep(&rest, " \t\r"));) {
-        struct launch interpreter = launch_read((char *[]){word, NULL});
+        struct launch interpreter = launch_read((char *[]){word, nullptr});
         launch.script |= interpreter.script;
         launch.python |= interpreter.python;
     }
@@ -58,7 +58,7 @@ struct launch command_read(char *const *argv)
 
 void command_read_wrappers(char *const *argv, struct request *request)
 {
-    struct strings variables = {0};
+    struct strings variables = {};
     const char *wrapper = "";
     for (char *const *program = past_wrappers(argv); argv < program; argv++) {
         wrapper = program_is_wrapper(*argv) ? basename(*argv) : wrapper;

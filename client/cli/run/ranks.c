@@ -12,7 +12,7 @@
 #include "common/sys/file.h"
 
 enum { MAX_ARGUMENTS = 64 };
-#define LEAST_WORK (50 * MILLISECOND)
+constexpr uint64_t LEAST_WORK = 50 * MILLISECOND;
 
 static bool starts_others(pid_t pid)
 {
@@ -21,7 +21,7 @@ static bool starts_others(pid_t pid)
     size_t count = 0;
     for (ssize_t at = 0; at < length && count < MAX_ARGUMENTS; at += (ssize_t)strlen(line + at) + 1)
         argv[count++] = line + at;
-    argv[count] = NULL;
+    argv[count] = nullptr;
     struct launch launch = launch_read(argv);
     return launch.launcher || launch.script;
 }
@@ -38,7 +38,7 @@ static bool does_work(pid_t pid)
  * does. */
 static bool has_own_value(const struct tree_walk *walk, const char *name, const char *value)
 {
-    struct pid_list siblings = {0};
+    struct pid_list siblings = {};
     unsigned same = 0, different = 0;
     thread_list_children(walk->parent, walk->parent, &siblings);
     for (unsigned i = 0; i < siblings.count && same < 2; i++) {
@@ -66,7 +66,7 @@ static bool is_rank(const struct job *job, const struct tree_walk *walk, const s
         (identity.rank_variable != inherited.rank_variable || identity.rank != inherited.rank))
         return identity.ranks > 1 || identity.rank > 0 || declared || starts_others(walk->parent);
     const char *single = visible_single_variable(own),
-               *device = single ? request_variable(own, single) : NULL;
+               *device = single ? request_variable(own, single) : nullptr;
     if (!device || (request_variable(above, single) && strcmp(request_variable(above, single), device) == 0))
         return false;
     return (declared || starts_others(walk->parent)) &&
@@ -88,7 +88,7 @@ static bool search_below(struct job *job, const struct tracked *top)
         if (walk.parent && is_rank(job, &walk, &request, &top->request)) {
             request.kind = REQUEST_FOUND;
             gather_process(&request, walk.pid);
-            found |= job_track(job, walk.pid, &request) != NULL;
+            found |= job_track(job, walk.pid, &request) != nullptr;
         } else {
             request_clear(&request);
             tree_walk_enter(&walk);

@@ -14,9 +14,9 @@
 enum { PATIENCE_MS = 100, SETTLE_MS = 500 };
 
 /* Below this, start-up is most of the run and the daemon has hardly sampled it. */
-static const double LEAST_SECONDS = 1;
+constexpr double LEAST_SECONDS = 1;
 /* Below this, a diagnosis would be one of the job's start-up. */
-static const double LEAST_DIAGNOSED_SECONDS = 3;
+constexpr double LEAST_DIAGNOSED_SECONDS = 3;
 
 static void note_event(struct job_report *report, json_t *event)
 {
@@ -40,7 +40,7 @@ static void note_event(struct job_report *report, json_t *event)
 void report_connect(struct job_report *report)
 {
     char path[SOCKET_PATH_SIZE];
-    json_t *first = NULL;
+    json_t *first = nullptr;
     if (address_connect(&report->client, PATIENCE_MS * MILLISECOND, path) < 0)
         return;
     if (events_subscribe(&report->client, report->job) == 0 && varlink_reply(&report->client, &first) == 0) {

@@ -29,8 +29,8 @@ static void suffer(int number)
     sigemptyset(&only);
     sigaddset(&only, number);
     raise(number);
-    sigprocmask(SIG_UNBLOCK, &only, NULL);
-    sigprocmask(SIG_BLOCK, &only, NULL);
+    sigprocmask(SIG_UNBLOCK, &only, nullptr);
+    sigprocmask(SIG_BLOCK, &only, nullptr);
 }
 
 /* `stop` is the signal of job control that is waiting to stop this process, or 0. Returns its new value. */
@@ -57,13 +57,13 @@ static int forward_signals(int signals, pid_t command, struct witness *witness, 
 
 static bool is_stopped(pid_t command)
 {
-    siginfo_t info = {0};
+    siginfo_t info = {};
     return waitid(P_PID, command, &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 && info.si_pid;
 }
 
 static bool has_ended(pid_t command)
 {
-    siginfo_t info = {0};
+    siginfo_t info = {};
     return waitid(P_PID, command, &info, WEXITED | WNOHANG | WNOWAIT) < 0 || info.si_pid;
 }
 
@@ -75,7 +75,7 @@ static bool has_executed(pid_t command)
            file_read(theirs, sizeof theirs, "/proc/%d/comm", command) < 0 || strcmp(ours, theirs) != 0;
 }
 
-static noreturn void supervise(struct job_report *report, int signals)
+[[noreturn]] static void supervise(struct job_report *report, int signals)
 {
     /* The other ends of these must see them close when the command closes them. */
     for (int fd = STDIN_FILENO; fd <= STDOUT_FILENO; fd++)
@@ -92,7 +92,7 @@ static noreturn void supervise(struct job_report *report, int signals)
         stop = forward_signals(signals, report->command, &witness, stop);
         /* A command that is the first process of a PID namespace cannot end while the witness is a zombie
          * there. */
-        if (witness.pid > 0 && waitpid(witness.pid, NULL, WNOHANG) > 0)
+        if (witness.pid > 0 && waitpid(witness.pid, nullptr, WNOHANG) > 0)
             witness.pid = -1;
         /* The command may ignore Ctrl-Z. */
         if (stop && is_stopped(report->command)) {
@@ -147,5 +147,5 @@ void report_fork(uint64_t job)
     close(signals);
     report_clear(&report);
     signal(SIGCHLD, on_child);
-    sigprocmask(SIG_SETMASK, &mask, NULL);
+    sigprocmask(SIG_SETMASK, &mask, nullptr);
 }

@@ -54,17 +54,17 @@ struct options {
 static struct options read_options(int argc, char **argv, struct option own, const char *usage)
 {
     const struct option known[] = {
-        {"ranks", required_argument, NULL, 'r'},
-        {"threads", required_argument, NULL, 't'},
-        {"name", required_argument, NULL, 'n'},
-        {"no-bind", no_argument, NULL, 'u'},
-        {"elastic", no_argument, NULL, 'e'},
-        {"tune-loaders", no_argument, NULL, 'l'},
-        {"static", no_argument, NULL, 's'},
+        {"ranks", required_argument, nullptr, 'r'},
+        {"threads", required_argument, nullptr, 't'},
+        {"name", required_argument, nullptr, 'n'},
+        {"no-bind", no_argument, nullptr, 'u'},
+        {"elastic", no_argument, nullptr, 'e'},
+        {"tune-loaders", no_argument, nullptr, 'l'},
+        {"static", no_argument, nullptr, 's'},
         own,
-        {NULL},
+        {nullptr},
     };
-    struct options options = {0};
+    struct options options = {};
     bool elastic = false, hookless = false;
     for (int option; (option = cli_option(argc, argv, known, usage)) != -1;) {
         if (option == 'r')
@@ -186,7 +186,7 @@ static void start_job(struct request *request, pid_t root, int other_handle, con
     set(JOB_VARIABLE, job_id_format(request->job, id));
     hook_apply(options->hook, request, admission.threads, set);
     if (options->tune_loaders || getenv("ALLOT_TUNE_LOADERS"))
-        set("ALLOT_TUNE_LOADERS", options->tune_loaders ? "1" : NULL);
+        set("ALLOT_TUNE_LOADERS", options->tune_loaders ? "1" : nullptr);
     admission_release(&admission);
     request_clear(request);
 }
@@ -224,7 +224,7 @@ static void prepare(const struct options *options, char **command)
 int command_run(int argc, char **argv)
 {
     struct options options =
-        read_options(argc, argv, (struct option){"report", no_argument, NULL, 'R'}, RUN_USAGE);
+        read_options(argc, argv, (struct option){"report", no_argument, nullptr, 'R'}, RUN_USAGE);
     char **command = argv + optind;
     if (!*command)
         cli_fail(EXIT_USAGE, "no command given; write allot run -- COMMAND...");
@@ -255,7 +255,7 @@ static void print_for_shell(const char *name, const char *value)
 int command_env(int argc, char **argv)
 {
     struct options options =
-        read_options(argc, argv, (struct option){"pid", required_argument, NULL, 'p'}, ENV_USAGE);
+        read_options(argc, argv, (struct option){"pid", required_argument, nullptr, 'p'}, ENV_USAGE);
     if (optind < argc)
         cli_fail(EXIT_USAGE, "allot env takes no command; to run %s, use allot run", argv[optind]);
     if (join_disabled())

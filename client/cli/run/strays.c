@@ -33,7 +33,7 @@ static bool is_below_member(const struct job *job, pid_t pid, pid_t *known_paren
 static bool search(struct job *job, bool (*visit)(struct job *, pid_t, const struct mark *, pid_t *),
                    pid_t *note)
 {
-    struct pid_list all = {0};
+    struct pid_list all = {};
     bool any = false;
     process_list_all(&all);
     for (unsigned i = 0; i < all.count; i++) {
@@ -55,7 +55,7 @@ static bool release_if_stray(struct job *job, pid_t pid, const struct mark *mark
 
 void job_release_strays(struct job *job)
 {
-    for (int i = 0; i < MAX_SEARCHES && search(job, release_if_stray, &(pid_t){0}); i++)
+    for (int i = 0; i < MAX_SEARCHES && search(job, release_if_stray, &(pid_t){}); i++)
         ;
 }
 
@@ -80,15 +80,14 @@ pid_t job_find_survivor(struct job *job)
     return survivor;
 }
 
-static bool abandon(struct job *job, pid_t pid, const struct mark *mark, pid_t *unused)
+static bool abandon(struct job *job, pid_t pid, const struct mark *mark, pid_t *)
 {
-    (void)unused;
     job_release(job, pid, mark, MARK_ABANDONED);
     return true;
 }
 
 void job_abandon(struct job *job)
 {
-    for (int i = 0; i < MAX_SEARCHES && search(job, abandon, NULL); i++)
+    for (int i = 0; i < MAX_SEARCHES && search(job, abandon, nullptr); i++)
         ;
 }

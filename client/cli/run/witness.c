@@ -9,9 +9,9 @@
 #include "common/sys/clock.h"
 
 /* systemd and Slurm signal a job's processes one after another. */
-#define GRACE (20 * MILLISECOND)
+constexpr uint64_t GRACE = 20 * MILLISECOND;
 
-static _Noreturn void testify(int socket)
+[[noreturn]] static void testify(int socket)
 {
     close_all_but(socket);
     rename_self("witness"); /* `pkill allot` is meant for the parent alone */
@@ -19,7 +19,7 @@ static _Noreturn void testify(int socket)
         sigset_t only;
         sigemptyset(&only);
         sigaddset(&only, number);
-        bool got = sigtimedwait(&only, NULL, &(struct timespec){.tv_nsec = GRACE}) > 0;
+        bool got = sigtimedwait(&only, nullptr, &(struct timespec){.tv_nsec = GRACE}) > 0;
         send(socket, &got, 1, MSG_NOSIGNAL);
     }
     _exit(EXIT_SUCCESS);

@@ -2,7 +2,6 @@
  * kernel does not say which it was, so an idle child waits beside us to see whether it gets one too. */
 #pragma once
 
-#include <stdbool.h>
 #include <sys/types.h>
 
 struct witness {

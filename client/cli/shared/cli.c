@@ -17,10 +17,10 @@ void cli_discard_pending(int number)
     sigset_t only;
     sigemptyset(&only);
     sigaddset(&only, number);
-    sigtimedwait(&only, NULL, &(struct timespec){0});
+    sigtimedwait(&only, nullptr, &(struct timespec){});
 }
 
-__attribute__((format(printf, 1, 0))) static void say(const char *format, va_list arguments)
+[[gnu::format(printf, 1, 0)]] static void say(const char *format, va_list arguments)
 {
     char line[1024];
     vsnprintf(line, sizeof line, format, arguments);
@@ -29,7 +29,7 @@ __attribute__((format(printf, 1, 0))) static void say(const char *format, va_lis
     sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_IGN}, &before);
     fprintf(stderr, "allot: %s\n", text_copy_inert(line, sizeof line, line));
     cli_discard_pending(SIGPIPE);
-    sigaction(SIGPIPE, &before, NULL);
+    sigaction(SIGPIPE, &before, nullptr);
 }
 
 void cli_warn(const char *format, ...)
@@ -56,7 +56,7 @@ int cli_option(int argc, char **argv, const struct option *options, const char *
         fputs(usage, stdout);
         exit(EXIT_OK);
     }
-    int option = getopt_long(argc, argv, "+:", options, NULL);
+    int option = getopt_long(argc, argv, "+:", options, nullptr);
     if (option == ':' || option == '?')
         cli_fail(EXIT_USAGE, "%s %s; see allot %s --help", given,
                  option == ':' ? "needs a value" : "is not an option", argv[0]);
@@ -76,7 +76,7 @@ char *cli_installed_path(char path[PATH_MAX], const char *relative)
 {
     char program[PATH_MAX];
     ssize_t length = readlink("/proc/self/exe", program, sizeof program);
-    const char *slash = length > 0 ? memrchr(program, '/', length) : NULL;
+    const char *slash = length > 0 ? memrchr(program, '/', length) : nullptr;
     snprintf(path, PATH_MAX, "%.*s%s", slash ? (int)(slash + 1 - program) : 0, program, relative);
     return path;
 }

@@ -4,7 +4,6 @@
 #include <getopt.h>
 #include <jansson.h>
 #include <limits.h>
-#include <stdnoreturn.h>
 
 #include "proto/varlink.h"
 
@@ -20,9 +19,8 @@ enum exit_status {
 };
 
 /* One line on stderr, starting with "allot: ". Users' text in it is made inert. */
-void cli_warn(const char *format, ...) __attribute__((format(printf, 1, 2)));
-noreturn void cli_fail(enum exit_status status, const char *format, ...)
-    __attribute__((format(printf, 2, 3)));
+[[gnu::format(printf, 1, 2)]] void cli_warn(const char *format, ...);
+[[noreturn, gnu::format(printf, 2, 3)]] void cli_fail(enum exit_status status, const char *format, ...);
 
 /* For a signal of our own making, which would stay pending through exec if the caller had it blocked. */
 void cli_discard_pending(int number);
@@ -48,7 +46,7 @@ void cli_connect(struct varlink_client *client);
 /* The next reply's parameters. Fails, with the remedy, on an error reply or a lost connection. */
 json_t *cli_reply(struct varlink_client *client);
 
-/* One whole call on a connection of its own. Takes over `parameters`, which may be NULL. */
+/* One whole call on a connection of its own. Takes over `parameters`, which may be null. */
 json_t *cli_call(const char *method, json_t *parameters);
 json_t *cli_call_about(const char *method, json_t *parameters, int handle);
 

@@ -10,9 +10,11 @@
 #include "common/rules/formula.h"
 
 /* Parts of the time, or of what a thread asks for. */
-static const double NOTABLE_DATA_WAIT = 0.1, NOTABLE_CPU_WAIT = 0.15, SATURATED = 0.75;
+constexpr double NOTABLE_DATA_WAIT = 0.1;
+constexpr double NOTABLE_CPU_WAIT = 0.15;
+constexpr double SATURATED = 0.75;
 /* Batches do not all take equally long, so workers need some room. */
-static const double HEADROOM = 1.25;
+constexpr double HEADROOM = 1.25;
 
 struct facts {
     const struct situation *situation;
@@ -22,8 +24,8 @@ struct facts {
     char symptom[80]; /* the start of the sentence */
 };
 
-__attribute__((format(printf, 3, 4))) static struct diagnosis
-because(const struct facts *facts, const char *cause, const char *format, ...)
+[[gnu::format(printf, 3, 4)]] static struct diagnosis because(const struct facts *facts, const char *cause,
+                                                              const char *format, ...)
 {
     struct diagnosis diagnosis = {cause};
     int length = snprintf(diagnosis.text, SENTENCE_SIZE, "%s", facts->symptom);
@@ -34,8 +36,8 @@ because(const struct facts *facts, const char *cause, const char *format, ...)
     return diagnosis;
 }
 
-__attribute__((format(printf, 2, 3))) static struct diagnosis advise(struct diagnosis diagnosis,
-                                                                     const char *format, ...)
+[[gnu::format(printf, 2, 3)]] static struct diagnosis advise(struct diagnosis diagnosis, const char *format,
+                                                             ...)
 {
     va_list arguments;
     va_start(arguments, format);

@@ -9,8 +9,8 @@ enum { EVENT_SIZE_LIMIT = 1 << 20 };
 int events_subscribe(struct varlink_client *client, uint64_t job)
 {
     char id[JOB_ID_SIZE];
-    return varlink_call(client, "Watch", json_pack("{s:s*}", "job_id", job ? job_id_format(job, id) : NULL),
-                        true, -1);
+    return varlink_call(client, "Watch",
+                        json_pack("{s:s*}", "job_id", job ? job_id_format(job, id) : nullptr), true, -1);
 }
 
 int events_next(struct varlink_client *client, json_t **event)
@@ -21,7 +21,7 @@ int events_next(struct varlink_client *client, json_t **event)
         if (received <= 0)
             return received < 0 ? (int)received : -ECONNRESET;
     }
-    *event = NULL;
+    *event = nullptr;
     int result = varlink_parse_reply(message, event);
     if (result < 0)
         json_decref(*event);

@@ -34,7 +34,7 @@ int ledger_ask(json_t **reply, bool cores, uint64_t timeout, char path[SOCKET_PA
     int result = address_connect(&client, timeout, path);
     if (result < 0)
         return result;
-    *reply = NULL;
+    *reply = nullptr;
     result = varlink_call(&client, "Status", json_pack("{sb}", "cores", cores), false, -1);
     if (result == 0)
         result = varlink_reply(&client, reply);
@@ -287,7 +287,7 @@ void ledger_clear(struct ledger *ledger)
 {
     drop_reply(ledger);
     json_decref(ledger->users);
-    ledger->users = NULL;
+    ledger->users = nullptr;
 }
 
 static int find_device(const struct ledger *ledger, const char *text)
@@ -326,7 +326,7 @@ void ledger_filter(struct ledger *ledger, const struct filter *filter)
 {
     uid_t uid = filter->user ? user_parse(filter->user) : 0;
     int device = filter->device ? find_device(ledger, filter->device) : -1;
-    bool *jobs = filter->job ? find_jobs(ledger, filter->job) : NULL;
+    bool *jobs = filter->job ? find_jobs(ledger, filter->job) : nullptr;
     size_t kept = 0;
     for (size_t i = 0; i < ledger->member_count; i++) {
         const struct member *member = &ledger->members[i];

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jansson.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -56,7 +55,7 @@ struct ledger {
     size_t device_count, job_count, member_count;
 };
 
-/* What a user typed to choose members. NULL matches all. */
+/* What a user typed to choose members. null matches all. */
 struct filter {
     const char *user, *job, *device;
 };

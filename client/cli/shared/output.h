@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jansson.h>
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdio.h>
 
@@ -33,7 +32,7 @@ void output_heading(const char *text);
 
 /* Ends a line whose cursor is at `column`. What does not fit wraps, at a blank or a comma, back to that
  * column. The text is made inert. */
-void output_wrap(FILE *stream, int column, const char *format, ...) __attribute__((format(printf, 3, 4)));
+[[gnu::format(printf, 3, 4)]] void output_wrap(FILE *stream, int column, const char *format, ...);
 
 /* One line of JSON. */
 void output_json(const json_t *json);

@@ -117,21 +117,21 @@ static void require_terminal(void)
 {
     if (!isatty(STDIN_FILENO) || !isatty(STDOUT_FILENO))
         cli_fail(EXIT_USAGE, "top needs a terminal; in a script, use 'allot status' or 'allot watch'");
-    if (setupterm(NULL, STDOUT_FILENO, &(int){0}) != OK || !tigetstr("cup"))
+    if (setupterm(nullptr, STDOUT_FILENO, &(int){}) != OK || !tigetstr("cup"))
         cli_fail(EXIT_USAGE, "top cannot draw on this kind of terminal; set TERM, as in TERM=xterm-256color");
     del_curterm(cur_term);
 }
 
 int main(int argc, char **argv)
 {
-    static const struct option options[] = {{"interval", required_argument, NULL, 'i'}, {0}};
+    static const struct option options[] = {{"interval", required_argument, nullptr, 'i'}, {0}};
     long interval = 1;
     while (cli_option(argc, argv, options, usage) != -1)
         interval = cli_number("--interval", optarg, 1, 3600);
     refuse_operands(argc, argv);
     require_terminal();
 
-    struct view view = {0};
+    struct view view = {};
     view_update(&view, cli_call("Status", json_pack("{sb}", "cores", true)));
     output_begin();
     setlocale(LC_CTYPE, "C");

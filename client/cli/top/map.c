@@ -39,7 +39,7 @@ static void claim(struct core *cores, const int *core_of, const char *list, int 
 static struct core *read_cores(const struct ledger *ledger)
 {
     struct core *cores = allocate(json_array_size(ledger->cores), sizeof *cores);
-    int core_of[MAX_CPUS] = {0}; /* counted from 1 */
+    int core_of[MAX_CPUS] = {}; /* counted from 1 */
     size_t i;
     json_t *json;
     json_array_foreach(ledger->cores, i, json) {
@@ -105,7 +105,7 @@ static struct layout choose_layout(const struct core *cores, int count, int rows
 static void draw_core(const struct view *view, const struct core *core, const struct layout *layout, int y,
                       int x)
 {
-    const struct trace *trace = core->holder >= 0 ? &view->traces[core->holder] : NULL;
+    const struct trace *trace = core->holder >= 0 ? &view->traces[core->holder] : nullptr;
     attr_t colour = trace ? paint_colour(trace) : A_NORMAL;
     char letter[2] = {trace ? paint_letter(trace, core->lent) : core->holder == SEVERAL ? '*' : '.'};
     for (int i = 0; i == 0 || i < layout->cell_width - 1; i++) {

@@ -22,8 +22,8 @@ struct view {
 static struct view view_devices(const struct request *request)
 {
     struct device *devices = malloc(MAX_DEVICES * sizeof *devices);
-    int count = devices ? devices_scan(devices, PCI_DIRECTORY, NULL, 0) : -1;
-    struct view view = {0};
+    int count = devices ? devices_scan(devices, PCI_DIRECTORY, nullptr, 0) : -1;
+    struct view view = {};
     if (count > 0) {
         struct visibility visibility;
         visible_resolve(&visibility, devices, smaller(count, MAX_DEVICES), request);
@@ -44,7 +44,7 @@ static unsigned quota(void)
 {
     struct cgroup_mounts mounts;
     struct cgroup_limits *limits = calloc(1, sizeof *limits); /* the caller's stack may be small */
-    char *membership = file_load(NULL, "/proc/self/cgroup");
+    char *membership = file_load(nullptr, "/proc/self/cgroup");
     cgroup_find_mounts(&mounts);
     if (membership && limits)
         cgroup_read_limits(limits, &mounts, membership);
@@ -62,7 +62,7 @@ static unsigned affinity_count(const struct cpuset *affinity)
 
 static unsigned count_cores(const struct cpuset *cpus)
 {
-    struct cpuset counted = {0}, siblings;
+    struct cpuset counted = {}, siblings;
     unsigned cores = 0;
     CPUSET_FOREACH(cpu, cpus) {
         char path[96];

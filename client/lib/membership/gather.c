@@ -26,8 +26,8 @@ void gather_variable(struct strings *variables, const char *assignment)
 /* Returns the job that they name. */
 static uint64_t read_variables(struct strings *variables, pid_t pid)
 {
-    struct strings block = {0};
-    block.text = pid ? file_load(&block.length, "/proc/%d/environ", pid) : NULL;
+    struct strings block = {};
+    block.text = pid ? file_load(&block.length, "/proc/%d/environ", pid) : nullptr;
     for (char **assignment = environ; !pid && assignment && *assignment; assignment++)
         gather_variable(variables, *assignment);
     FOREACH_STRING(assignment, &block)

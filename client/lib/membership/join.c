@@ -44,7 +44,7 @@ int join_over(struct varlink_client *client, const struct request *request, int 
               struct admission *admission)
 {
     *admission = NO_ADMISSION;
-    json_t *reply = NULL;
+    json_t *reply = nullptr;
     json_t *parameters =
         request ? json_pack("{s:o, s:b}", "request", request_encode(request), "pages", true) : json_object();
     int error =
@@ -75,9 +75,9 @@ void admission_release(struct admission *admission)
     if (admission->reports >= 0)
         close(admission->reports);
     json_decref(admission->refusal);
-    admission->page = NULL;
+    admission->page = nullptr;
     admission->reports = -1;
-    admission->refusal = NULL;
+    admission->refusal = nullptr;
 }
 
 bool join_disabled(void)

@@ -6,7 +6,7 @@
 #include "proto/page.h"
 #include "proto/request.h"
 
-#define JOIN_TIMEOUT (100 * MILLISECOND)
+constexpr uint64_t JOIN_TIMEOUT = 100 * MILLISECOND;
 
 /* The reply to a Join. */
 struct admission {
@@ -18,7 +18,7 @@ struct admission {
     bool guest;
     struct cpuset affinity;        /* what its user has confined it to; empty for nothing */
     int numa;                      /* the node for its memory, or NO_NUMA_NODE */
-    const struct grant_page *page; /* NULL without a daemon, and for most guests */
+    const struct grant_page *page; /* null without a daemon, and for most guests */
     ino_t page_inode;
     int reports;     /* the FIFO, or -1 */
     json_t *refusal; /* the error's parameters, after -EREMOTEIO */

@@ -26,8 +26,8 @@
 #include "common/sys/thread.h"
 
 /* A waiter looks again this often even if nothing wakes it: a lease runs out silently. */
-#define LONGEST_WAIT (250 * MILLISECOND)
-#define KEEPER_PERIOD SECOND
+constexpr uint64_t LONGEST_WAIT = 250 * MILLISECOND;
+constexpr uint64_t KEEPER_PERIOD = SECOND;
 
 /* Readers may hold a page at any time, so each stays mapped until the member is freed. */
 struct mapped_page {
@@ -44,7 +44,7 @@ struct allot_member {
     bool disabled;
     bool admitted; /* a daemon has answered that request */
     _Atomic bool guest;
-    const struct grant_page *granted; /* the daemon's page, or NULL */
+    const struct grant_page *granted; /* the daemon's page, or null */
     struct mapped_page *pages;
     struct reports reports;
     struct report last_manual; /* the latest applied or fixed count, for the next admission */
@@ -74,22 +74,22 @@ static void switch_page(allot_member *member, const struct grant_page *page)
 
 static void run_on_own_count(allot_member *member, unsigned threads)
 {
-    page_publish(&member->own, threads, threads, NULL);
+    page_publish(&member->own, threads, threads, nullptr);
     switch_page(member, &member->own);
 }
 
-/* Takes the admission's page, unless that file is mapped already. NULL if there is none, or no memory. */
+/* Takes the admission's page, unless that file is mapped already. null if there is none, or no memory. */
 static const struct grant_page *keep_page(allot_member *member, struct admission *admission)
 {
-    struct mapped_page *mapped = admission->page ? member->pages : NULL;
+    struct mapped_page *mapped = admission->page ? member->pages : nullptr;
     while (mapped && mapped->inode != admission->page_inode)
         mapped = mapped->next;
     if (!mapped && admission->page && (mapped = malloc(sizeof *mapped))) {
         *mapped = (struct mapped_page){admission->page, admission->page_inode, member->pages};
         member->pages = mapped;
-        admission->page = NULL;
+        admission->page = nullptr;
     }
-    return mapped ? mapped->page : NULL;
+    return mapped ? mapped->page : nullptr;
 }
 
 static void accept_admission(allot_member *member, struct admission *admission)
@@ -142,10 +142,10 @@ static bool daemon_answers(const struct address_hints *hints)
 {
     struct varlink_client client;
     char path[SOCKET_PATH_SIZE];
-    json_t *reply = NULL;
+    json_t *reply = nullptr;
     if (address_connect_with(&client, hints, JOIN_TIMEOUT, path) < 0)
         return false;
-    bool answers = varlink_call(&client, "org.varlink.service.GetInfo", NULL, false, -1) == 0 &&
+    bool answers = varlink_call(&client, "org.varlink.service.GetInfo", nullptr, false, -1) == 0 &&
                    varlink_reply(&client, &reply) == 0;
     json_decref(reply);
     shutdown(client.socket, SHUT_RDWR); /* a child that was forked meanwhile has a copy */
@@ -189,7 +189,7 @@ static void *keep_membership(void *argument)
         }
     }
     pthread_mutex_unlock(&lock);
-    return NULL;
+    return nullptr;
 }
 
 static void start_keeper(allot_member *member)
@@ -217,9 +217,9 @@ static void after_fork_in_child(void)
         reports_replace(&current->reports, -1);
         current->has_keeper = false;
         current->guest = true;
-        current->granted = NULL;
-        current->last_manual = (struct report){0};
-        page_publish(&current->own, 1, 1, NULL);
+        current->granted = nullptr;
+        current->last_manual = (struct report){};
+        page_publish(&current->own, 1, 1, nullptr);
         atomic_store(&current->head.page, &current->own);
     }
     pthread_mutex_unlock(&lock);
@@ -233,7 +233,7 @@ static void register_fork_handlers(void)
 /* Copies as much as the caller's version of the struct has. False if it is not valid. */
 static bool read_wishes(allot_request *wishes, const allot_request *given)
 {
-    *wishes = (allot_request){0};
+    *wishes = (allot_request){};
     if (given && given->size >= offsetof(allot_request, device))
         memcpy(wishes, given,
                given->size < sizeof *wishes ? offsetof(allot_request, device) : sizeof *wishes);
@@ -312,7 +312,7 @@ int allot_update(allot_member *member, const allot_request *request)
         return -EINVAL;
     pthread_mutex_lock(&lock);
     if (member->last_manual.kind == REPORT_FIXED) {
-        member->last_manual = (struct report){0};
+        member->last_manual = (struct report){};
         member->request.running = -1; /* so that the daemon drops that report too */
         if (member->granted)
             switch_page(member, member->granted);
@@ -343,14 +343,14 @@ void allot_leave(allot_member *member)
         member->leaving = true;
         if (member->has_keeper)
             pthread_cond_signal(&member->left);
-        current = NULL;
+        current = nullptr;
     }
     pthread_mutex_unlock(&lock);
     if (!last)
         return;
 
     if (member->has_keeper)
-        pthread_join(member->keeper, NULL);
+        pthread_join(member->keeper, nullptr);
     for (struct mapped_page *mapped = member->pages, *next; mapped; mapped = next) {
         next = mapped->next;
         page_unmap(mapped->page);

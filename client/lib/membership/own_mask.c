@@ -44,7 +44,7 @@ uint32_t own_mask_take(const struct admission *admission, const struct grant_pag
     if (!page_has(page, PAGE_BINDS) || !page_read_placement(page, &placement) ||
         cpuset_get_affinity(0, &mask) < 0)
         return mark.helper;
-    struct pid_list threads = {0};
+    struct pid_list threads = {};
     process_list_threads(getpid(), &threads);
     uint32_t unpinned = is_inherited || is_all_it_may_use(&mask, admission, helper) ? mark_hash(&mask) : 0;
     /* The mark comes first, or a helper that looks in between would take the new mask for a pin. */

@@ -39,7 +39,7 @@ void reports_send_lasting(const struct reports *reports, const struct report *re
 
 void reports_replace(struct reports *reports, int fd)
 {
-    struct stat status = {0};
+    struct stat status = {};
     int before = checked_fd(reports);
     /* The old number is kept, since a pool may be between checking it and writing to it. */
     if (before >= 0 && fd >= 0 && before != fd && dup3(fd, before, O_CLOEXEC) >= 0) {

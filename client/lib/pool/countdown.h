@@ -58,7 +58,7 @@ static inline void countdown_sleep(struct countdown *countdown, uint32_t prepare
 
 static inline void countdown_wait(struct countdown *countdown)
 {
-    for (struct spin spin = {0}; countdown_left(countdown);)
+    for (struct spin spin = {}; countdown_left(countdown);)
         if (!spin_within(&spin, FINISH_SPIN))
             countdown_sleep(countdown, countdown_prepare_sleep(countdown, COUNTDOWN_SLEEPER));
 }

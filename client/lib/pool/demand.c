@@ -20,21 +20,21 @@
 #include "common/sys/thread.h"
 
 /* Ticks start short after a change, and double until the pool has caught up with it. */
-#define SHORT_TICK (50 * MICROSECOND)
-#define LONG_TICK (300 * MICROSECOND)
-#define LONGEST_TICK (2 * MILLISECOND)
+constexpr uint64_t SHORT_TICK = 50 * MICROSECOND;
+constexpr uint64_t LONG_TICK = 300 * MICROSECOND;
+constexpr uint64_t LONGEST_TICK = 2 * MILLISECOND;
 
 /* Early enough for an idle pool to be asleep within a millisecond. */
-#define ALARM (750 * MICROSECOND)
+constexpr uint64_t ALARM = 750 * MICROSECOND;
 
 /* The alarm is a timer that signals the watcher alone, since a program may close a timerfd and reuse its
  * number. Linux has no use for this signal, and the watcher blocks it and waits for it. */
 #define ALARM_SIGNAL SIGSTKFLT
 
 /* A demand stands at least this long before smaller work lowers it. */
-#define PEAK_WINDOW (20 * MILLISECOND)
+constexpr uint64_t PEAK_WINDOW = 20 * MILLISECOND;
 
-#define TIMER_SLACK (5 * MICROSECOND)
+constexpr uint64_t TIMER_SLACK = 5 * MICROSECOND;
 
 _Atomic unsigned demand_peak;
 _Atomic uint64_t demand_alarm;
@@ -121,7 +121,7 @@ static void set_alarm(uint64_t time)
 {
     atomic_store(&demand_alarm, time);
     syscall(SYS_timer_settime, alarm_timer, TIMER_ABSTIME,
-            &(struct itimerspec){.it_value = clock_timespec(time)}, NULL);
+            &(struct itimerspec){.it_value = clock_timespec(time)}, nullptr);
 }
 
 void demand_postpone_alarm(void)
@@ -141,7 +141,7 @@ static bool wait_for_alarm(uint64_t version)
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, ALARM_SIGNAL);
-    bool rang = sigtimedwait(&signals, NULL, &(struct timespec){.tv_nsec = PEAK_WINDOW}) > 0;
+    bool rang = sigtimedwait(&signals, nullptr, &(struct timespec){.tv_nsec = PEAK_WINDOW}) > 0;
     /* The signal may be left over from an alarm that has been postponed since. */
     return rang && clock_now() >= atomic_load(&demand_alarm) && member_version(team.member) == version;
 }
@@ -203,9 +203,8 @@ static void wake_watcher(void)
     page_wake(member_page(team.member));
 }
 
-static void *watcher_main(void *arg)
+static void *watcher_main(void *)
 {
-    (void)arg;
     prctl(PR_SET_TIMERSLACK, TIMER_SLACK);
     struct sigevent event = {
         .sigev_notify = SIGEV_THREAD_ID, .sigev_signo = ALARM_SIGNAL, ._sigev_un._tid = gettid()};
@@ -217,7 +216,7 @@ static void *watcher_main(void *arg)
         watch_while_busy();
     }
     syscall(SYS_timer_delete, atomic_exchange(&alarm_timer, -1));
-    return NULL;
+    return nullptr;
 }
 
 void demand_raise(unsigned threads)
@@ -227,7 +226,7 @@ void demand_raise(unsigned threads)
     atomic_raise(&demand_peak, threads);
     /* Without a watcher a demand would stand for ever, so the pool then keeps to its budget. */
     if (!watcher.started && !watcher.stopping)
-        watcher.started = thread_start(&watcher.thread, "allot-demand", watcher_main, NULL);
+        watcher.started = thread_start(&watcher.thread, "allot-demand", watcher_main, nullptr);
     bool was_idle = watcher.demand == 0;
     if (was_idle)
         watcher.first_tick = clock_now() - watcher.idle_since < LONG_TICK / 2 ? LONG_TICK : SHORT_TICK;
@@ -266,14 +265,14 @@ void demand_stop(void)
     if (started) {
         wake_all(&watcher.demand);
         wake_watcher();
-        pthread_join(watcher.thread, NULL);
+        pthread_join(watcher.thread, nullptr);
     }
 }
 
 void demand_forget(void)
 {
-    watcher = (struct watcher){0};
+    watcher = (struct watcher){};
     demand_peak = 0;
     demand_alarm = 0;
-    pthread_mutex_init(&lock, NULL);
+    pthread_mutex_init(&lock, nullptr);
 }

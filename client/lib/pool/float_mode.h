@@ -43,9 +43,8 @@ static inline uint32_t float_mode_get(void)
     return 0;
 }
 
-static inline void float_mode_set(uint32_t mode)
+static inline void float_mode_set([[maybe_unused]] uint32_t mode)
 {
-    (void)mode;
 }
 
 #endif

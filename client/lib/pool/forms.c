@@ -1,5 +1,6 @@
 /* The public forms of loop, each a thin layer over loop_run(). */
 #include <errno.h>
+#include <stdckdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -29,9 +30,8 @@ struct split {
     size_t grains_per_part, longer_parts;
 };
 
-static void run_parts(void *arg, size_t first, size_t last, unsigned worker)
+static void run_parts(void *arg, size_t first, size_t last, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     const struct split *split = arg;
     for (size_t part = first; part < last; part++) {
         size_t begin = (part * split->grains_per_part + MIN(part, split->longer_parts)) * split->grain;
@@ -85,7 +85,7 @@ void allot_for_with(allot_pool *pool, const allot_loop *options, size_t n, allot
 
 void allot_for(allot_pool *pool, size_t n, allot_range_fn *fn, void *arg)
 {
-    allot_for_with(pool, NULL, n, fn, arg);
+    allot_for_with(pool, nullptr, n, fn, arg);
 }
 
 bool allot_in_loop(void)
@@ -122,7 +122,7 @@ int allot_for_tiles(allot_pool *pool, const allot_loop *options, size_t rows, si
         return -EINVAL;
     struct grid grid = {fn, arg, rows, columns, tile_rows, tile_columns, pieces(columns, tile_columns)};
     size_t tiles;
-    if (__builtin_mul_overflow(pieces(rows, tile_rows), grid.across, &tiles))
+    if (ckd_mul(&tiles, pieces(rows, tile_rows), grid.across))
         return -EOVERFLOW;
     allot_for_with(pool, options, tiles, run_tiles, &grid);
     return 0;
@@ -136,9 +136,8 @@ struct reduction {
     char *partials;
 };
 
-static void fold_blocks(void *arg, size_t first, size_t last, unsigned worker)
+static void fold_blocks(void *arg, size_t first, size_t last, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     const struct reduction *reduction = arg;
     for (size_t index = first; index < last; index++) {
         void *partial =
@@ -167,9 +166,9 @@ int allot_reduce(allot_pool *pool, const allot_loop *options, size_t n, allot_fo
     size_t block = block_size(n, by_block.grain), blocks = pieces(n, block), bytes;
     by_block.grain = 1;
 
-    _Alignas(PARTIAL_ALIGNMENT) char on_stack[STACK_PARTIAL_BYTES];
-    void *on_heap = NULL;
-    if (__builtin_mul_overflow(blocks, size, &bytes) ||
+    alignas(PARTIAL_ALIGNMENT) char on_stack[STACK_PARTIAL_BYTES];
+    void *on_heap = nullptr;
+    if (ckd_mul(&bytes, blocks, size) ||
         (bytes > sizeof on_stack && posix_memalign(&on_heap, PARTIAL_ALIGNMENT, bytes) != 0))
         return -ENOMEM;
     struct reduction reduction = {fold, arg, n, block, size, result, on_heap ? on_heap : on_stack};
@@ -187,9 +186,8 @@ struct launch {
     _Atomic int result;
 };
 
-static void run_launch_tasks(void *arg, size_t begin, size_t end, unsigned worker)
+static void run_launch_tasks(void *arg, size_t begin, size_t end, [[maybe_unused]] unsigned worker)
 {
-    (void)worker;
     struct launch *launch = arg;
     for (size_t task = begin; task < end; task++)
         keep_first_failure(&launch->result, launch->fn((int)task, launch->tasks, launch->arg));

@@ -50,7 +50,7 @@ static bool reserve(int count, struct worker **first)
             count--;
         }
     }
-    *link = NULL;
+    *link = nullptr;
     if (count == 0)
         return true;
     for (struct worker *worker = *first, *next; worker; worker = next) {

@@ -12,10 +12,10 @@ int allot_group_new(allot_pool *pool, allot_group **group)
 {
     if (!pool || !group)
         return -EINVAL;
-    allot_group *made = aligned_alloc(_Alignof(allot_group), sizeof *made);
+    allot_group *made = aligned_alloc(alignof(allot_group), sizeof *made);
     if (!made)
         return -ENOMEM;
-    *made = (allot_group){0};
+    *made = (allot_group){};
     pthread_mutex_lock(&team.lock);
     LIST_INSERT_HEAD(&groups, made, link);
     pthread_mutex_unlock(&team.lock);
@@ -37,10 +37,10 @@ int allot_group_wait(allot_group *group)
 {
     struct countdown *unfinished = &group->unfinished;
     uint64_t look_at = 0, backoff = 0;
-    for (struct spin spin = {0}; countdown_left(unfinished);) {
+    for (struct spin spin = {}; countdown_left(unfinished);) {
         if (spin.elapsed >= look_at) {
             if (host_queues_run_group(group)) {
-                spin = (struct spin){0};
+                spin = (struct spin){};
                 look_at = backoff = 0;
                 continue;
             }

@@ -39,7 +39,7 @@ enum {
 };
 
 /* Moving tasks to another cache costs about this much. */
-#define STEAL_COST MICROSECOND
+constexpr uint64_t STEAL_COST = MICROSECOND;
 
 /* How much of a group's count stands for no unfinished task. */
 struct surplus {
@@ -76,7 +76,7 @@ struct host_queue {
 
 struct runner {
     struct host_queue *host;
-    allot_group *only;  /* the group whose tasks it may run, or NULL for any task */
+    allot_group *only;  /* the group whose tasks it may run, or null for any task */
     unsigned worker_id; /* 0 for a waiter, even one on a worker's thread */
     int number;
     bool owns_number;       /* as opposed to sharing the enclosing runner's, or having none */
@@ -88,9 +88,9 @@ struct runner {
 static OWN_CACHE_LINE _Atomic(struct host_queue *) queues;
 
 /* Not inlined, so that the uncontended lock stays a few instructions. */
-__attribute__((noinline)) static void wait_for_lock(struct deque *deque)
+[[gnu::noinline]] static void wait_for_lock(struct deque *deque)
 {
-    for (struct spin spin = {0}; atomic_load(&deque->locked) || atomic_exchange(&deque->locked, true);)
+    for (struct spin spin = {}; atomic_load(&deque->locked) || atomic_exchange(&deque->locked, true);)
         spin_within(&spin, FOREVER);
 }
 
@@ -137,7 +137,7 @@ static bool looks_empty(const struct host_queue *host)
     return true;
 }
 
-/* A NULL group matches any task. */
+/* A null group matches any task. */
 static bool has_task_of(struct host_queue *host, const allot_group *group)
 {
     bool found = false;
@@ -223,7 +223,7 @@ static void note_backlog(const struct host_queue *host)
         demand_note(host_queues_demand());
 }
 
-/* Returns any surplus in another group to that group, and starts one in `group`, which may be NULL. */
+/* Returns any surplus in another group to that group, and starts one in `group`, which may be null. */
 static inline void switch_surplus(struct surplus *surplus, allot_group *group)
 {
     if (surplus->group == group)
@@ -262,7 +262,7 @@ static inline bool take_locked(const struct runner *runner, struct deque *deque,
     uint32_t count = ring_count(ring);
     if (count == 0)
         return false;
-    switch_surplus(&deque->surplus, NULL);
+    switch_surplus(&deque->surplus, nullptr);
     if (oldest && (!runner->only || ring_at(ring, 0)->group == runner->only)) {
         *task = ring_take_oldest(ring);
         return true;
@@ -357,7 +357,7 @@ static bool next_task(struct runner *runner, struct task *task)
     struct deque *own = deque_of(host, runner->number);
     if (runner->number != NO_NUMBER && take(runner, own, ring_count(&own->ring) <= BREADTH_FIRST_TASKS, task))
         return true;
-    switch_surplus(&runner->surplus, NULL);
+    switch_surplus(&runner->surplus, nullptr);
     return steal(runner, task);
 }
 
@@ -405,15 +405,15 @@ static bool run_tasks(struct runner *runner)
         if (runner->worker_id)
             binding_follow(&thread->worker->binding);
         task_run(&host->queue, &task);
-        runner->surplus.count += task.group != NULL;
+        runner->surplus.count += task.group != nullptr;
     }
     thread->tasks--;
     thread->runner = runner->outer;
-    switch_surplus(&runner->surplus, NULL);
+    switch_surplus(&runner->surplus, nullptr);
 
     if (looks_empty(host)) {
         atomic_store(&host->may_have_tasks, false);
-        if (has_task_of(host, NULL))
+        if (has_task_of(host, nullptr))
             flag_tasks(host);
     }
     if (runner->owns_number) {
@@ -446,7 +446,7 @@ enum finding host_queues_work(struct worker *worker)
     if (!first || !worker_mark_busy(worker, true))
         return FOUND_NOTHING;
     /* Queues take turns: one that comes after the worker's last is preferred. */
-    struct host_queue *later = worker->last_queue ? find_queue(worker->last_queue->next, worker) : NULL;
+    struct host_queue *later = worker->last_queue ? find_queue(worker->last_queue->next, worker) : nullptr;
     struct runner runner = {later ? later : first, .worker_id = worker->id};
     worker->last_queue = runner.host;
     bool ran = take_number(&runner) && run_tasks(&runner);
@@ -455,7 +455,7 @@ enum finding host_queues_work(struct worker *worker)
     return ran ? FOUND_WORK : FOUND_TOO_LATE;
 }
 
-/* This thread's innermost runner on the queue, or NULL. */
+/* This thread's innermost runner on the queue, or null. */
 static struct runner *current_runner(const struct host_queue *host)
 {
     struct runner *runner = this_thread.runner;
@@ -527,7 +527,7 @@ int host_queue_submit(allot_queue *queue, const struct task *task)
         note_backlog(host);
     /* If no worker can be started, and no enclosing runner will get to the task, it runs here and now. */
     if (!atomic_load(&team.started) && !(runner && !runner->only) && !start_workers(1))
-        while (run_as_waiter(host, NULL, true))
+        while (run_as_waiter(host, nullptr, true))
             continue;
     return 0;
 }
@@ -537,8 +537,8 @@ uint64_t host_queue_settle(allot_queue *queue)
     struct host_queue *host = (struct host_queue *)queue;
     for (;;) {
         uint64_t activity = atomic_load(&host->activity);
-        bool has_tasks = has_task_of(host, NULL);
-        if (has_tasks && waiter_may_run(host) && run_as_waiter(host, NULL, thread_is_nested()))
+        bool has_tasks = has_task_of(host, nullptr);
+        if (has_tasks && waiter_may_run(host) && run_as_waiter(host, nullptr, thread_is_nested()))
             continue;
         countdown_wait(&host->runners);
         /* A task that ran meanwhile may have submitted more. */
@@ -584,12 +584,12 @@ static struct host_queue *reuse_or_allocate(void)
     for (struct host_queue *host = queues; host; host = host->next)
         if (host->retired)
             return host;
-    size_t numbers = member_max_threads(team.member), alignment = _Alignof(struct host_queue);
+    size_t numbers = member_max_threads(team.member), alignment = alignof(struct host_queue);
     size_t size =
         sizeof(struct host_queue) + (numbers + 1) * sizeof(struct deque) + roundup(numbers, alignment);
     struct host_queue *host = aligned_alloc(alignment, size);
     if (!host)
-        return NULL;
+        return nullptr;
     memset(host, 0, size);
     host->number_taken = (_Atomic bool *)&host->deques[numbers + 1];
     host->next = atomic_load(&queues);
@@ -610,7 +610,7 @@ allot_queue *host_queue_new(allot_pool *pool, struct host_options options)
         apply_limit(host);
     }
     pthread_mutex_unlock(&team.lock);
-    return host ? &host->queue : NULL;
+    return host ? &host->queue : nullptr;
 }
 
 static void clear_deques(struct host_queue *host)
@@ -633,7 +633,7 @@ void host_queue_retire(allot_queue *queue)
 
 void host_queues_free(void)
 {
-    for (struct host_queue *host = atomic_exchange(&queues, NULL), *next; host; host = next) {
+    for (struct host_queue *host = atomic_exchange(&queues, nullptr), *next; host; host = next) {
         next = host->next;
         clear_deques(host);
         free(host);
@@ -646,8 +646,8 @@ void host_queues_reset_in_child(void)
         for (unsigned index = 0; index < deques_used(host); index++) {
             /* The lock's holder may have been in the middle of freeing the ring, so that is abandoned. */
             if (host->deques[index].locked)
-                host->deques[index] = (struct deque){0};
-            host->deques[index].surplus = (struct surplus){0};
+                host->deques[index] = (struct deque){};
+            host->deques[index].surplus = (struct surplus){};
             if (index > 0)
                 host->number_taken[index - 1] = false;
         }

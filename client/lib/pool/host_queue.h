@@ -11,7 +11,7 @@ struct host_options {
     bool for_detached_loops; /* the program's own threads stay out */
 };
 
-/* NULL if there is no memory. */
+/* null if there is no memory. */
 allot_queue *host_queue_new(allot_pool *pool, struct host_options options);
 
 unsigned host_queue_width(const allot_queue *queue);

@@ -26,16 +26,16 @@ static LIST_HEAD(, lane) lanes;
 
 static void init_locks(struct lane *lane)
 {
-    pthread_mutex_init(&lane->lock, NULL);
-    pthread_cond_init(&lane->filled, NULL);
-    pthread_cond_init(&lane->settled, NULL);
+    pthread_mutex_init(&lane->lock, nullptr);
+    pthread_cond_init(&lane->filled, nullptr);
+    pthread_cond_init(&lane->settled, nullptr);
 }
 
 allot_queue *lane_new(allot_pool *pool, const char *thread_name)
 {
     struct lane *lane = malloc(sizeof *lane);
     if (!lane)
-        return NULL;
+        return nullptr;
     *lane = (struct lane){{.pool = pool, .is_lane = true}, thread_name};
     init_locks(lane);
     pthread_mutex_lock(&team.lock);
@@ -44,7 +44,7 @@ allot_queue *lane_new(allot_pool *pool, const char *thread_name)
     return &lane->queue;
 }
 
-/* Needs the lane's lock. `binding` is NULL when a submitter runs the tasks, for lack of a thread. */
+/* Needs the lane's lock. `binding` is null when a submitter runs the tasks, for lack of a thread. */
 static void run_all(struct lane *lane, struct binding *binding)
 {
     lane->running = true;
@@ -68,14 +68,14 @@ static void run_all(struct lane *lane, struct binding *binding)
 static void *lane_main(void *arg)
 {
     struct lane *lane = arg;
-    struct binding binding = {0};
+    struct binding binding = {};
     pthread_mutex_lock(&lane->lock);
     while (!lane->closing) {
         run_all(lane, &binding);
         pthread_cond_wait(&lane->filled, &lane->lock);
     }
     pthread_mutex_unlock(&lane->lock);
-    return NULL;
+    return nullptr;
 }
 
 int lane_submit(allot_queue *queue, const struct task *task)
@@ -90,7 +90,7 @@ int lane_submit(allot_queue *queue, const struct task *task)
     if (!lane->has_thread && !lane->running) {
         lane->has_thread = thread_start(&lane->thread, lane->thread_name, lane_main, lane);
         if (!lane->has_thread)
-            run_all(lane, NULL);
+            run_all(lane, nullptr);
     }
     pthread_cond_signal(&lane->filled);
     pthread_mutex_unlock(&lane->lock);
@@ -116,7 +116,7 @@ void lane_free(allot_queue *queue)
     pthread_cond_signal(&lane->filled);
     pthread_mutex_unlock(&lane->lock);
     if (lane->has_thread)
-        pthread_join(lane->thread, NULL);
+        pthread_join(lane->thread, nullptr);
     pthread_mutex_lock(&team.lock);
     LIST_REMOVE(lane, link);
     pthread_mutex_unlock(&team.lock);

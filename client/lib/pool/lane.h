@@ -3,7 +3,7 @@
 
 #include "client/lib/pool/handles.h"
 
-/* NULL if there is no memory. */
+/* null if there is no memory. */
 allot_queue *lane_new(allot_pool *pool, const char *thread_name);
 
 int lane_submit(allot_queue *queue, const struct task *task);

@@ -33,10 +33,10 @@ enum {
 };
 
 /* Claims grow until one takes this long. It bounds the time to shed a loan. */
-#define CLAIM_DURATION (50 * MICROSECOND)
+constexpr uint64_t CLAIM_DURATION = 50 * MICROSECOND;
 
 /* How long the caller lets an owner finish before it steals. */
-#define CALLER_STEAL_DELAY UINT64_C(100)
+constexpr uint64_t CALLER_STEAL_DELAY = 100;
 
 struct part_state {
     uint32_t tag;
@@ -74,7 +74,7 @@ struct slot {
     OWN_CACHE_LINE struct part *parts; /* set before the first tag */
 };
 
-_Static_assert(offsetof(struct slot, body) + sizeof(struct body) <= 64, "a loop is published in one line");
+static_assert(offsetof(struct slot, body) + sizeof(struct body) <= 64, "a loop is published in one line");
 
 /* Slot 0 is the lead's. */
 static struct slot slots[LOOP_SLOTS];
@@ -413,12 +413,12 @@ static enum progress scan_parts(struct participant *self, bool may_steal)
 
 static void wait_for_end(struct participant *self)
 {
-    struct spin spin = {0};
+    struct spin spin = {};
     bool marked_asleep = false;
     for (enum progress progress;
          (progress = scan_parts(self, spin.elapsed >= CALLER_STEAL_DELAY)) != ALL_DONE;) {
         if (progress == CALLER_WORKED) {
-            spin = (struct spin){0};
+            spin = (struct spin){};
         } else if (spin.elapsed < FINISH_SPIN) {
             spin_within(&spin, FINISH_SPIN);
         } else if (marked_asleep) {
@@ -445,7 +445,7 @@ static void release_slot(const struct slot *slot)
     atomic_store_explicit(&team.loops[slot - slots].open, false, memory_order_release);
 }
 
-/* NULL if all are taken, or there is no memory. */
+/* null if all are taken, or there is no memory. */
 static struct slot *take_slot(enum caller_role role)
 {
     unsigned index = 0;
@@ -455,16 +455,16 @@ static struct slot *take_slot(enum caller_role role)
     } else {
         do
             if (++index == LOOP_SLOTS)
-                return NULL;
+                return nullptr;
         while (atomic_load(&team.loops[index].open) || atomic_exchange(&team.loops[index].open, true));
     }
     struct slot *slot = &slots[index];
     if (slot->parts)
         return slot;
-    slot->parts = aligned_alloc(_Alignof(struct part), member_max_threads(team.member) * sizeof(struct part));
+    slot->parts = aligned_alloc(alignof(struct part), member_max_threads(team.member) * sizeof(struct part));
     if (!slot->parts) {
         release_slot(slot);
-        return NULL;
+        return nullptr;
     }
     clear_parts(slot);
     atomic_raise(&team.slots_used, index + 1);
@@ -517,7 +517,7 @@ void loop_run(const struct loop *loop)
     unsigned grant = team_grant(),
              others = role == CALLER_LEAD && !atomic_load(&team.other_callers) ? grant : team_allowed();
     bool is_serial = limit == 1 || (grant == 1 && !member_lends(team.member));
-    struct slot *slot = is_serial ? NULL : take_slot(role);
+    struct slot *slot = is_serial ? nullptr : take_slot(role);
     thread->loops++;
     if (slot)
         run_in_slot(slot, loop, grains, limit, MIN(grant - 1, others) + 1);
@@ -540,7 +540,7 @@ void loops_reset(void)
 {
     for (struct slot *slot = slots; slot < slots + LOOP_SLOTS; slot++) {
         free(slot->parts);
-        *slot = (struct slot){0};
+        *slot = (struct slot){};
         release_slot(slot);
     }
     team.slots_used = 0;

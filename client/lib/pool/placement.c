@@ -1,7 +1,7 @@
 #include "client/lib/pool/placement.h"
 
 /* The least time between a worker's looks for a CPU of its own. Each move that it must undo doubles it. */
-#define LOOK_INTERVAL (250 * MICROSECOND)
+constexpr uint64_t LOOK_INTERVAL = 250 * MICROSECOND;
 
 enum { MAX_DOUBLINGS = 9, YIELDS_AFTER_MOVE = 3 };
 
@@ -34,7 +34,7 @@ static bool inherited_too_few_cpus(void)
 void binding_apply(struct binding *binding)
 {
     if (atomic_exchange(&binding->moved_by_waker, false))
-        binding->cpus = (struct cpuset){0};
+        binding->cpus = (struct cpuset){};
     bool is_first = binding->grant_version == 0;
     binding->grant_version = member_version(team.member);
 
@@ -43,7 +43,7 @@ void binding_apply(struct binding *binding)
     unsigned serial = atomic_load(&placement_callback_serial);
     if (by_callback && this_thread.worker && binding->callback_serial != serial) {
         callback.fn(callback.arg, this_thread.worker->id);
-        binding->cpus = (struct cpuset){0};
+        binding->cpus = (struct cpuset){};
     }
     binding->callback_serial = serial;
     pthread_mutex_unlock(&callback_lock);
@@ -96,7 +96,7 @@ static bool try_move(unsigned here, const struct cpuset *targets, const struct c
         sched_yield();
     bool is_idle = clock_now() - arrived < SLOW_YIELD;
     if (!is_idle) {
-        struct cpuset back = {0};
+        struct cpuset back = {};
         cpuset_add(&back, here);
         cpuset_set_affinity(0, &back);
     }
@@ -106,7 +106,7 @@ static bool try_move(unsigned here, const struct cpuset *targets, const struct c
 
 void placement_leave_shared_cpu(void)
 {
-    static _Thread_local uint64_t next_look, doublings;
+    static thread_local uint64_t next_look, doublings;
     struct worker *self = this_thread.worker;
     struct cpuset allowed;
     if (!self || !self->worked_in_gang || clock_now() < next_look || cpuset_get_affinity(0, &allowed) < 0)
@@ -140,7 +140,7 @@ void allot_pool_affinity(allot_pool *pool, allot_affinity_fn *fn, void *arg)
 {
     pthread_mutex_lock(&callback_lock);
     if (fn || callback.pool == pool) {
-        callback = (struct affinity_callback){fn ? pool : NULL, fn, arg};
+        callback = (struct affinity_callback){fn ? pool : nullptr, fn, arg};
         has_callback = fn;
         atomic_fetch_add(&placement_callback_serial, 1);
     }
@@ -151,5 +151,5 @@ void allot_pool_affinity(allot_pool *pool, allot_affinity_fn *fn, void *arg)
 
 void placement_reset_in_child(void)
 {
-    pthread_mutex_init(&callback_lock, NULL);
+    pthread_mutex_init(&callback_lock, nullptr);
 }

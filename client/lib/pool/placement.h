@@ -4,7 +4,7 @@
 #include "client/lib/pool/team.h"
 
 /* A yield this slow ran another thread, so the CPU is contended. */
-#define SLOW_YIELD (200 * MICROSECOND)
+constexpr uint64_t SLOW_YIELD = 200 * MICROSECOND;
 
 extern _Atomic unsigned placement_callback_serial;
 

@@ -42,7 +42,7 @@ static void after_fork_in_child(void)
 
 static void set_up_process(void)
 {
-    pthread_mutex_init(&team.lock, NULL);
+    pthread_mutex_init(&team.lock, nullptr);
     /* The layers that start threads lie below the code that those threads call. */
     team.worker_main = worker_main;
     demand_queues = (struct demand_queues){host_queues_demand, host_queues_wake_workers};
@@ -88,7 +88,7 @@ int allot_pool_new(allot_member *member, allot_pool **pool)
         return error;
     }
     made->limit = member_max_threads(member);
-    made->profile = trace_is_open() ? trace_span : NULL;
+    made->profile = trace_is_open() ? trace_span : nullptr;
     made->detached_loops = host_queue_new(made, (struct host_options){.for_detached_loops = true});
     if (!made->detached_loops) {
         allot_pool_free(made);
@@ -105,7 +105,7 @@ void allot_pool_free(allot_pool *pool)
     allot_queue_free(pool->detached_loops, ALLOT_DRAIN);
     if (atomic_load(&pool->active))
         allot_pool_deactivate(pool);
-    allot_pool_affinity(pool, NULL, NULL);
+    allot_pool_affinity(pool, nullptr, nullptr);
     detach();
     free(pool);
 }

@@ -81,7 +81,7 @@ int allot_interpreter_new(allot_pool *pool, allot_place place, size_t ops, bool 
                                    .place = place == ALLOT_ON_CPU ? QUEUES_FOR_CPU : QUEUES_FOR_ACCELERATOR};
     struct queue_plan plan = queue_plan(serial ? QUEUES_FOR_SERIAL_RUN : options.place, ops, 1);
     const unsigned widths[ROLES] = {plan.host, plan.device, plan.gc, plan.prepare};
-    static const char *const thread_names[ROLES] = {NULL, "allot-device", "allot-gc", "allot-prepare"};
+    static const char *const thread_names[ROLES] = {nullptr, "allot-device", "allot-gc", "allot-prepare"};
     for (int role = 0; role < ROLES; role++) {
         if (widths[role] == 0)
             continue;
@@ -99,7 +99,7 @@ int allot_interpreter_new(allot_pool *pool, allot_place place, size_t ops, bool 
 
 allot_queue *allot_interpreter_queue(const allot_interpreter *interpreter, allot_role role)
 {
-    return (unsigned)role < ROLES ? interpreter->queues[role] : NULL;
+    return (unsigned)role < ROLES ? interpreter->queues[role] : nullptr;
 }
 
 void allot_interpreter_free(allot_interpreter *interpreter, allot_shutdown shutdown)

@@ -7,7 +7,7 @@ enum { MAX_CAPACITY = 1 << 28 };
 bool ring_grow(struct ring *ring)
 {
     uint32_t capacity = ring->capacity ? 2 * ring->capacity : RING_FIRST_CAPACITY;
-    struct task *tasks = capacity <= MAX_CAPACITY ? reallocarray(NULL, capacity, sizeof *tasks) : NULL,
+    struct task *tasks = capacity <= MAX_CAPACITY ? reallocarray(nullptr, capacity, sizeof *tasks) : nullptr,
                 *old = ring->tasks;
     if (!tasks)
         return false;
@@ -31,7 +31,7 @@ int ring_find(const struct ring *ring, const allot_group *group)
 void ring_clear(struct ring *ring)
 {
     free(ring->tasks);
-    ring->tasks = NULL;
+    ring->tasks = nullptr;
     ring->capacity = 0;
     ring_set_count(ring, 0);
 }

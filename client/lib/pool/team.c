@@ -1,7 +1,7 @@
 #include "client/lib/pool/team.h"
 
 struct team team;
-_Thread_local struct thread_state this_thread;
+thread_local struct thread_state this_thread;
 
 unsigned team_grant(void)
 {

@@ -18,7 +18,7 @@
 #include "client/lib/member.h"
 
 /* Aligned to two lines, since processors fetch them in pairs. */
-#define OWN_CACHE_LINE _Alignas(128)
+#define OWN_CACHE_LINE alignas(128)
 
 enum {
     MAX_WORKERS = MAX_THREADS,
@@ -86,8 +86,8 @@ extern struct team {
 } team;
 
 /* What the calling thread is in the middle of. */
-extern _Thread_local struct thread_state {
-    struct worker *worker; /* NULL on any other thread */
+extern thread_local struct thread_state {
+    struct worker *worker; /* null on any other thread */
     bool counted;          /* against the grant, as a worker or a caller */
     unsigned loops, tasks; /* how deeply it is nested in each */
     struct runner *runner; /* the innermost; see host_queue.c */

@@ -104,9 +104,8 @@ static void escape_name(char escaped[2 * NAME_SIZE], const char *name)
     *escaped = '\0';
 }
 
-void trace_span(void *arg, const allot_span *span)
+void trace_span(void *, const allot_span *span)
 {
-    (void)arg;
     if (fd < 0)
         return;
     char name[2 * NAME_SIZE], event[EVENT_SIZE];
@@ -127,7 +126,7 @@ void trace_span(void *arg, const allot_span *span)
 }
 
 /* Also at exit, since many programs never free their pool. */
-__attribute__((destructor)) void trace_flush(void)
+[[gnu::destructor]] void trace_flush(void)
 {
     pthread_mutex_lock(&lock);
     if (buffered)
@@ -137,7 +136,7 @@ __attribute__((destructor)) void trace_flush(void)
 
 void trace_reset_in_child(void)
 {
-    pthread_mutex_init(&lock, NULL);
+    pthread_mutex_init(&lock, nullptr);
     if (still_has_file())
         close(fd);
     fd = -1;

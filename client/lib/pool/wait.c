@@ -23,14 +23,14 @@ uint64_t timed_yield(void)
 void nap(uint64_t duration)
 {
     struct timespec time = clock_timespec(duration);
-    nanosleep(&time, NULL);
+    nanosleep(&time, nullptr);
 }
 
 /* The kernel looks for an idle CPU when a thread wakes, so the shortest of sleeps usually parts two threads
  * that keep yielding to each other. Unlike a worker's move, this serves any two threads. */
 static void offer_cpu(void)
 {
-    static _Thread_local unsigned shared_yields;
+    static thread_local unsigned shared_yields;
     shared_yields = timed_yield() > YIELD_INTERVAL ? shared_yields + 1 : 0;
     if (shared_yields == SHARED_YIELDS_BEFORE_NAP) {
         shared_yields = 0;
@@ -55,17 +55,18 @@ bool spin_check_clock(struct spin *spin, uint64_t limit)
 
 void spin_for(uint64_t duration)
 {
-    for (struct spin spin = {0}; spin_within(&spin, duration);)
+    for (struct spin spin = {}; spin_within(&spin, duration);)
         continue;
 }
 
 void sleep_on_bits(_Atomic uint32_t *word, uint32_t seen, uint32_t bits, uint64_t deadline)
 {
     struct timespec time = clock_timespec(deadline);
-    syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, seen, deadline == FOREVER ? NULL : &time, NULL, bits);
+    syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, seen, deadline == FOREVER ? nullptr : &time, nullptr,
+            bits);
 }
 
 void wake_bits(_Atomic uint32_t *word, uint32_t bits)
 {
-    syscall(SYS_futex, word, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, NULL, NULL, bits);
+    syscall(SYS_futex, word, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, nullptr, nullptr, bits);
 }

@@ -3,17 +3,16 @@
 
 #include <linux/futex.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 
 #include "common/sys/clock.h"
 
-#define FOREVER UINT64_MAX
+constexpr uint64_t FOREVER = UINT64_MAX;
 
 /* How long a thread spins for others to finish work that they have begun. */
-#define FINISH_SPIN (300 * MICROSECOND)
+constexpr uint64_t FINISH_SPIN = 300 * MICROSECOND;
 
 /* A spinner offers its CPU this often, which is what keeps crowded cores productive. */
-#define YIELD_INTERVAL (4 * MICROSECOND)
+constexpr uint64_t YIELD_INTERVAL = 4 * MICROSECOND;
 
 enum { PAUSES_PER_CLOCK_READ = 8 };
 

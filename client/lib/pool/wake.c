@@ -6,19 +6,19 @@
 #include "client/lib/pool/wait.h"
 #include "common/sys/thread.h"
 
-#define START_RETRY_INTERVAL (100 * MILLISECOND)
+constexpr uint64_t START_RETRY_INTERVAL = 100 * MILLISECOND;
 
 /* Needs the team's lock. A worker starts awake. */
 static bool start_next_worker(void)
 {
     unsigned id = atomic_load(&team.started) + 1;
-    struct worker *worker = aligned_alloc(_Alignof(struct worker), sizeof *worker);
+    struct worker *worker = aligned_alloc(alignof(struct worker), sizeof *worker);
     if (!worker)
         return false;
     *worker = (struct worker){.id = id, .cpu = NO_CPU};
     uint32_t bit = awake_bit(id);
     atomic_fetch_or(awake_word(id), bit);
-    if (!thread_start(&worker->thread, NULL, team.worker_main, worker)) {
+    if (!thread_start(&worker->thread, nullptr, team.worker_main, worker)) {
         atomic_fetch_and(awake_word(id), ~bit);
         free(worker);
         return false;
@@ -89,7 +89,7 @@ void stop_workers(void)
     for (unsigned id = 1; id <= team.started; id++)
         wake_worker(id);
     for (unsigned id = 1; id <= team.started; id++)
-        pthread_join(team.workers[id]->thread, NULL);
+        pthread_join(team.workers[id]->thread, nullptr);
     forget_workers();
     team.stopping = false;
 }
@@ -101,5 +101,5 @@ void workers_reset_in_child(void)
     team.busy_elsewhere = 0;
     team.lead = 0;
     team.polling_worker = 0;
-    this_thread = (struct thread_state){0};
+    this_thread = (struct thread_state){};
 }

@@ -11,14 +11,14 @@
 #include "client/lib/pool/wait.h"
 
 /* An idle worker spins briefly, or for longer if that would have bridged its last gap. */
-#define BRIEF_SPIN (100 * MICROSECOND)
-#define LONG_SPIN (600 * MICROSECOND)
+constexpr uint64_t BRIEF_SPIN = 100 * MICROSECOND;
+constexpr uint64_t LONG_SPIN = 600 * MICROSECOND;
 
 /* Work that is over sooner is not worth taking from another thread. */
-#define STEAL_DELAY UINT64_C(300)
+constexpr uint64_t STEAL_DELAY = 300;
 
-#define NAP (4 * MILLISECOND)
-#define POLL_INTERVAL (200 * MICROSECOND)
+constexpr uint64_t NAP = 4 * MILLISECOND;
+constexpr uint64_t POLL_INTERVAL = 200 * MICROSECOND;
 
 enum { MOST_FINDINGS_PER_YIELD = 128, SHORT_LOOPS_PER_NAP = 20 };
 
@@ -109,7 +109,7 @@ void *worker_main(void *arg)
     placement_note_cpu();
     uint64_t spin_limit = BRIEF_SPIN, backoff = 0;
     unsigned findings = 0, findings_per_yield = MOST_FINDINGS_PER_YIELD;
-    struct spin spin = {0};
+    struct spin spin = {};
     while (!atomic_load(&team.stopping)) {
         bool allowed = team_allows(worker->id);
         enum finding finding = find_work(worker, allowed, spin.elapsed >= STEAL_DELAY);
@@ -125,7 +125,7 @@ void *worker_main(void *arg)
                 findings_per_yield =
                     give_way(worker) ? 0 : MIN(2 * findings_per_yield + 1, MOST_FINDINGS_PER_YIELD);
             }
-            spin = (struct spin){0};
+            spin = (struct spin){};
             continue;
         }
         /* The lead's loops never use the last worker, so it does not spin for the next one. */
@@ -143,5 +143,5 @@ void *worker_main(void *arg)
         /* Whatever it woke for has waited long enough to be stolen. */
         spin = (struct spin){.elapsed = STEAL_DELAY};
     }
-    return NULL;
+    return nullptr;
 }

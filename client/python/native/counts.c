@@ -17,7 +17,7 @@ static bool safe_to_fork, libgomp_lost_threads;
 static unsigned one_thread_users;
 
 /* The count that each runtime was left with, or 0. If it has another now, the program has set that. */
-static _Thread_local unsigned left_on_thread[MOST_RUNTIMES];
+static thread_local unsigned left_on_thread[MOST_RUNTIMES];
 static unsigned left_for_all[MOST_RUNTIMES];
 static bool overridden[MOST_RUNTIMES];
 
@@ -67,7 +67,7 @@ static const struct held *hold_on(const struct runtime *runtime)
         if (holds[hold].threads && (concerns_all || runtime_is_per_thread(runtime)))
             return &holds[hold];
     }
-    return NULL;
+    return nullptr;
 }
 
 static unsigned count_for(const struct runtime *runtime, const struct aim *aim, unsigned threads)
@@ -124,7 +124,7 @@ void counts_apply(const struct aim *aim)
     FOREACH_RUNTIME(runtime)
         if (can_be_asked(runtime))
             look_at(runtime);
-    struct runtime *torch = torch_allowed ? runtimes_torch() : NULL;
+    struct runtime *torch = torch_allowed ? runtimes_torch() : nullptr;
     FOREACH_RUNTIME(runtime) {
         /* Where PyTorch is loaded, its setter serves MKL too. */
         if (!is_ours(runtime) || (torch && runtime->kind == RUNTIME_MKL))
@@ -170,7 +170,7 @@ void counts_apply_for_main_thread(const struct aim *aim, bool idle)
 void counts_hold(enum hold hold, const char *reason, unsigned threads, unsigned own_count)
 {
     const struct runtime *torch = runtimes_torch();
-    const struct held *earlier = holds[hold].threads ? &holds[hold] : torch ? hold_on(torch) : NULL;
+    const struct held *earlier = holds[hold].threads ? &holds[hold] : torch ? hold_on(torch) : nullptr;
     if (hold == HOLD_TORCH_COUNT) {
         torch_default = own_torch_count = own_count;
     } else if (holds[hold].threads) {
@@ -230,7 +230,7 @@ void counts_narrow(unsigned threads)
 
 void counts_use_one_thread(bool on)
 {
-    static _Thread_local unsigned before_on_thread[MOST_RUNTIMES];
+    static thread_local unsigned before_on_thread[MOST_RUNTIMES];
     static unsigned before_for_all[MOST_RUNTIMES];
     bool outermost = on ? one_thread_users++ == 0 : --one_thread_users == 0;
     /* All are read before any is set, since PyTorch's count and MKL's move together. */

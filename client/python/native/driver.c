@@ -79,13 +79,13 @@ static const struct driver *driver_in_use(int *devices)
 {
     uint16_t version;
     if (inherited)
-        return NULL;
+        return nullptr;
     if (cuda.count && cuda.count(devices) == 0)
         return &cuda;
     if (hip.count && hsa_system_info && hsa_system_info(HSA_SYSTEM_INFO_VERSION_MAJOR, &version) == 0 &&
         hip.count(devices) == 0)
         return &hip;
-    return NULL;
+    return nullptr;
 }
 
 bool driver_is_in_use(void)
@@ -163,7 +163,7 @@ void driver_before_fork(void)
 
 void driver_in_forked_child(void)
 {
-    pthread_mutex_init(&lock, NULL);
+    pthread_mutex_init(&lock, nullptr);
     inherited = in_use_at_fork;
     active_devices = 0;
     *chosen = '\0';

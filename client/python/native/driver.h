@@ -2,8 +2,6 @@
  * process whose driver is initialised cannot use a device after fork(). */
 #pragma once
 
-#include <stdbool.h>
-
 #include "client/python/native/libraries.h"
 
 enum { ADDRESS_SIZE = 32 };

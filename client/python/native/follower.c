@@ -16,8 +16,8 @@
 #include "common/rules/affinity.h"
 #include "common/rules/formula.h"
 
-#define EXPORTED __attribute__((visibility("default")))
-#define LOCK_UNTIL_RETURN __attribute__((cleanup(unlock), unused)) int locked = pthread_mutex_lock(&lock)
+#define EXPORTED [[gnu::visibility("default")]]
+#define LOCK_UNTIL_RETURN [[gnu::cleanup(unlock), maybe_unused]] int locked = pthread_mutex_lock(&lock)
 
 /* These are in CPython's stable ABI. */
 void *PyEval_SaveThread(void);
@@ -44,9 +44,8 @@ static allot_member *_Atomic awaited_member;
 static unsigned hold_changes_at_last_look, last_aim;
 static void (*_Atomic read_loading)(void);
 
-static void unlock(const int *unused)
+static void unlock(const int *)
 {
-    (void)unused;
     pthread_mutex_unlock(&lock);
 }
 
@@ -323,7 +322,7 @@ EXPORTED void follower_load(bool begins)
         step(elastic);
 }
 
-/* Brackets the import of PyTorch, whose libraries are in `directory`. That is NULL afterwards. */
+/* Brackets the import of PyTorch, whose libraries are in `directory`. That is null afterwards. */
 EXPORTED void follower_load_torch(const char *directory)
 {
     pthread_mutex_lock(&lock);
@@ -389,7 +388,7 @@ EXPORTED void follower_name_other_runtime(const char *name)
 {
     LOCK_UNTIL_RETURN;
     runtimes_add_other(name);
-    publish(NULL);
+    publish(nullptr);
 }
 
 /* Gives back any loan, and keeps the counts that `hold` concerns from changing. */
@@ -445,7 +444,7 @@ EXPORTED void follower_use_one_thread(bool on)
 /* The CPUs that the process would have in its mask without allot. */
 EXPORTED unsigned follower_count_users_cpus(void)
 {
-    struct cpuset cpus = {0};
+    struct cpuset cpus = {};
     if (affinity_read_users(0, &cpus) && !cpuset_count(&cpus))
         cpuset_online(&cpus);
     return cpuset_count(&cpus);
@@ -481,9 +480,9 @@ EXPORTED void follower_in_forked_child(void)
     counts_in_forked_child();
     record_in_forked_child();
     counts_narrow(UINT_MAX);
-    awaited_member = NULL;
+    awaited_member = nullptr;
     main_thread_must_tell = false;
-    read_loading = NULL;
+    read_loading = nullptr;
     package_joins = package_syncers = executor_threads = worker_threads = 0;
 }
 
@@ -540,13 +539,13 @@ EXPORTED unsigned follower_sync(bool first)
     return standing.fixed ? standing.threads : threads;
 }
 
-/* Why the count has stopped following the grant, or NULL. It is valid until the thread's next call. */
+/* Why the count has stopped following the grant, or null. It is valid until the thread's next call. */
 EXPORTED const char *follower_fixed_reason(void)
 {
-    static _Thread_local struct standing standing;
+    static thread_local struct standing standing;
     LOCK_UNTIL_RETURN;
     counts_describe(&standing);
-    return standing.fixed ? standing.note : NULL;
+    return standing.fixed ? standing.note : nullptr;
 }
 
 EXPORTED void follower_report_executors(unsigned threads)

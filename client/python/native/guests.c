@@ -1,7 +1,6 @@
 #include "client/python/native/guests.h"
 
 #include <fcntl.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -11,7 +10,7 @@
 enum { PID_LIMIT = 1 << 22, ALIVE = 0, BUSY = PID_LIMIT };
 
 /* A guest is busy if it has used a tenth of a CPU over this time. */
-#define BUSY_WINDOW (500 * MILLISECOND)
+constexpr uint64_t BUSY_WINDOW = 500 * MILLISECOND;
 
 static int file = -1;
 static struct stat opened;

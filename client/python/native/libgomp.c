@@ -33,7 +33,7 @@ static void *load(void *path)
     memset(&all, 0xff, sizeof all);
     if (cpuset_set_affinity(0, &all) == 0)
         dlopen(path, RTLD_NOW);
-    return NULL;
+    return nullptr;
 }
 
 bool libgomp_places_threads(void)
@@ -49,8 +49,8 @@ void libgomp_load_unbound(const char *directory)
         pthread_t thread;
         if (text_starts_with(file->d_name, "libgomp") &&
             snprintf(path, sizeof path, "%s/%s", directory, file->d_name) < PATH_MAX &&
-            pthread_create(&thread, NULL, load, path) == 0) {
-            pthread_join(thread, NULL);
+            pthread_create(&thread, nullptr, load, path) == 0) {
+            pthread_join(thread, nullptr);
             break;
         }
     }
@@ -62,23 +62,22 @@ void libgomp_load_unbound(const char *directory)
  * CPUs. So a thread of allot's starts a team that tips that balance, and leaves it parked. */
 
 /* Masks follow a neighbour's bursts, and a team is not started anew for each. */
-#define THROTTLE_LINGERS (2 * SECOND)
+constexpr uint64_t THROTTLE_LINGERS = 2 * SECOND;
 
 static void (*run_team)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
 static unsigned team_size;
 static atomic_bool has_team;
 static _Atomic uint64_t throttled_until;
 
-static void do_nothing(void *unused)
+static void do_nothing(void *)
 {
-    (void)unused;
 }
 
 static void *await_lock(void *lock)
 {
     pthread_mutex_lock(lock);
     pthread_mutex_unlock(lock);
-    return NULL;
+    return nullptr;
 }
 
 /* libgomp ends the process if it cannot start a thread, as under a limit on tasks or on address space. */
@@ -88,11 +87,11 @@ static bool can_start_threads(unsigned count)
     pthread_t *threads = calloc(count, sizeof *threads);
     unsigned started = 0;
     pthread_mutex_lock(&lock);
-    while (threads && started < count && pthread_create(&threads[started], NULL, await_lock, &lock) == 0)
+    while (threads && started < count && pthread_create(&threads[started], nullptr, await_lock, &lock) == 0)
         started++;
     pthread_mutex_unlock(&lock);
     for (unsigned i = 0; i < started; i++)
-        pthread_join(threads[i], NULL);
+        pthread_join(threads[i], nullptr);
     free(threads);
     return started == count;
 }
@@ -102,7 +101,7 @@ static void *keep_team(void *unused)
 {
     pthread_setname_np(pthread_self(), "allot-parked"); /* before the team inherits its name */
     if (can_start_threads(2 * team_size))
-        run_team(do_nothing, NULL, team_size, 0);
+        run_team(do_nothing, nullptr, team_size, 0);
     while (clock_now() < throttled_until)
         usleep(THROTTLE_LINGERS / MICROSECOND / 4);
     has_team = false;
@@ -111,7 +110,7 @@ static void *keep_team(void *unused)
 
 static unsigned count_other_runnable_threads(void)
 {
-    struct pid_list threads = {0};
+    struct pid_list threads = {};
     struct process_stat stat;
     unsigned count = 0;
     process_list_threads(getpid(), &threads);
@@ -140,7 +139,7 @@ void libgomp_throttle_if_squeezed(const struct openmp *openmp, unsigned threads,
     /* A team's first thread is not counted. */
     team_size = cpus - threads + 2;
     pthread_t thread;
-    has_team = pthread_create(&thread, NULL, keep_team, NULL) == 0;
+    has_team = pthread_create(&thread, nullptr, keep_team, nullptr) == 0;
     if (has_team)
         pthread_detach(thread);
 }

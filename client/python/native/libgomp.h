@@ -1,8 +1,6 @@
 /* libgomp decides once, as it loads, how long its idle threads spin. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "client/python/native/runtimes.h"
 
 /* `allot run` exports a short spin, so that a program with a fixed count survives on fewer CPUs than it has

@@ -13,7 +13,7 @@
 
 /* The thread that forks may itself hold the lock that a scan is waiting for. */
 enum { LONGEST_FORK_WAIT_MS = 2000 };
-#define LONGEST_TRIAL_WAIT (200 * MILLISECOND)
+constexpr uint64_t LONGEST_TRIAL_WAIT = 200 * MILLISECOND;
 
 struct sighting {
     const void *headers; /* tells one loaded library from another */
@@ -32,7 +32,7 @@ static struct sighting *_Atomic published;
 static atomic_ullong loads_seen;
 
 static atomic_uint scans_running, forks_expected;
-static _Thread_local bool expects_fork;
+static thread_local bool expects_fork;
 
 /* If any thread is walking the libraries at a fork, the child's copy of the loader's lock stays taken for
  * ever. The program may never notice, since it needs that lock only to load a library. */
@@ -47,19 +47,17 @@ static bool is_published(const void *headers)
     return false;
 }
 
-static int read_loads(struct dl_phdr_info *info, size_t size, void *loads)
+static int read_loads(struct dl_phdr_info *info, [[maybe_unused]] size_t size, void *loads)
 {
-    (void)size;
     *(unsigned long long *)loads = info->dlpi_adds;
     return 1;
 }
 
 /* It runs under the loader's lock, where opening a library could deadlock, so it only takes notes. */
-static int sight_library(struct dl_phdr_info *info, size_t size, void *argument)
+static int sight_library(struct dl_phdr_info *info, [[maybe_unused]] size_t size, void *argument)
 {
-    (void)size;
     struct scan *scan = argument;
-    struct sighting *sighting = is_published(info->dlpi_phdr) ? NULL : malloc(sizeof *sighting);
+    struct sighting *sighting = is_published(info->dlpi_phdr) ? nullptr : malloc(sizeof *sighting);
     if (sighting) {
         *sighting = (struct sighting){info->dlpi_phdr, strdup(info->dlpi_name)};
         *scan->end = sighting;
@@ -93,13 +91,13 @@ static struct scan *scan_new(bool (*inspect)(struct library *library))
 {
     unsigned long long loads = 0;
     dl_iterate_phdr(read_loads, &loads);
-    struct scan *scan = loads == loads_seen ? NULL : malloc(sizeof *scan);
+    struct scan *scan = loads == loads_seen ? nullptr : malloc(sizeof *scan);
     if (!scan)
-        return NULL;
-    *scan = (struct scan){loads, NULL, &scan->first};
+        return nullptr;
+    *scan = (struct scan){loads, nullptr, &scan->first};
     dl_iterate_phdr(sight_library, scan);
     for (struct sighting *each = scan->first; each; each = each->next) {
-        const char *slash = each->path ? strrchr(each->path, '/') : NULL;
+        const char *slash = each->path ? strrchr(each->path, '/') : nullptr;
         if (!slash)
             continue;
         struct library *library = &each->library;
@@ -114,7 +112,7 @@ static void *try_loader_lock(void *unused)
 {
     /* The kernel may still list it at the next fork, after it has been joined. */
     pthread_setname_np(pthread_self(), "allot-trial");
-    dl_iterate_phdr(read_loads, &(unsigned long long){0});
+    dl_iterate_phdr(read_loads, &(unsigned long long){});
     loader_lock = LOCK_WORKS;
     return unused;
 }
@@ -126,9 +124,9 @@ static bool loader_lock_works(void)
         return loader_lock == LOCK_WORKS;
     pthread_t thread;
     struct timespec until = clock_timespec(clock_read(CLOCK_REALTIME) + LONGEST_TRIAL_WAIT);
-    if (!thread_start(&thread, NULL, try_loader_lock, NULL))
+    if (!thread_start(&thread, nullptr, try_loader_lock, nullptr))
         loader_lock = LOCK_UNTRIED;
-    else if (pthread_timedjoin_np(thread, NULL, &until) != 0)
+    else if (pthread_timedjoin_np(thread, nullptr, &until) != 0)
         pthread_detach(thread);
     return loader_lock == LOCK_WORKS;
 }
@@ -136,7 +134,7 @@ static bool loader_lock_works(void)
 struct scan *libraries_scan(bool (*inspect)(struct library *library))
 {
     scans_running++;
-    struct scan *scan = !forks_expected && loader_lock_works() ? scan_new(inspect) : NULL;
+    struct scan *scan = !forks_expected && loader_lock_works() ? scan_new(inspect) : nullptr;
     scans_running--;
     return scan;
 }
@@ -193,9 +191,9 @@ static void after_fork_in_child(void)
     expects_fork = false;
 }
 
-__attribute__((constructor)) static void watch_forks(void)
+[[gnu::constructor]] static void watch_forks(void)
 {
-    pthread_atfork(NULL, after_fork_in_parent, after_fork_in_child);
+    pthread_atfork(nullptr, after_fork_in_parent, after_fork_in_child);
 }
 
 bool library_mentions(const struct library *library, const char *name)
@@ -210,5 +208,5 @@ void *library_provider(const struct library *library, const char *symbol)
     Dl_info info;
     if (!address)
         address = dlsym(library->handle, symbol);
-    return address && dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    return address && dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
 }

@@ -5,7 +5,6 @@
  * any lock. What a scan has found takes effect when it is published. */
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 
 struct library {
@@ -22,7 +21,7 @@ struct library {
 struct scan;
 
 /* Inspects each library that no published scan has seen. If `inspect` returns true, the library's handle
- * stays open. Scans may overlap, so it must change nothing but through library_note(). Returns NULL, at next
+ * stays open. Scans may overlap, so it must change nothing but through library_note(). Returns null, at next
  * to no cost, if there is nothing new, a fork is expected, or a fork has left the loader locked. */
 struct scan *libraries_scan(bool (*inspect)(struct library *library));
 
@@ -30,7 +29,7 @@ struct scan *libraries_scan(bool (*inspect)(struct library *library));
 void library_note(struct library *library, void (*adopt)(const void *finding), const void *finding,
                   size_t size);
 
-/* Frees the scan, which may be NULL. It does not enter the loader. */
+/* Frees the scan, which may be null. It does not enter the loader. */
 void libraries_publish(struct scan *scan);
 
 /* A child would inherit the loader's lock from a scan, so this keeps scans out until the calling thread has
@@ -41,5 +40,5 @@ void libraries_expect_fork(void);
  * imports and leaves out its dependencies. */
 bool library_mentions(const struct library *library, const char *name);
 
-/* A handle to the library that its references to `symbol` are bound to, or NULL. */
+/* A handle to the library that its references to `symbol` are bound to, or null. */
 void *library_provider(const struct library *library, const char *symbol);

@@ -11,9 +11,9 @@
 #include "common/sys/clock.h"
 
 /* A budget has to last this long to be a usual one, which those of jobs that start together do not. */
-#define USUAL_AFTER SECOND
+constexpr uint64_t USUAL_AFTER = SECOND;
 /* A lower budget is a low moment for this long. After that, the neighbour is taken to stay. */
-#define LOW_MOMENT (30 * SECOND)
+constexpr uint64_t LOW_MOMENT = 30 * SECOND;
 
 /* The daemon takes ranks below 1024. This is a multiple of the usual numbers of devices on a node. */
 enum { RANKS_WRAP_AT = 960 };
@@ -34,10 +34,10 @@ static int send_facts(void)
     bool picked = *facts.device || facts.rank >= 0;
     allot_request request = {
         .size = sizeof request,
-        .name = *facts.name ? facts.name : NULL,
+        .name = *facts.name ? facts.name : nullptr,
         .threads = facts.pin,
-        .device = *facts.device ? facts.device : NULL,
-        .note = *told.note ? told.note : NULL,
+        .device = *facts.device ? facts.device : nullptr,
+        .note = *told.note ? told.note : nullptr,
         .flags = (picked || facts.declared ? 0 : ALLOT_PROVISIONAL) | (facts.borrows ? 0 : ALLOT_NO_LOANS) |
                  (facts.rank >= 0 ? ALLOT_HAS_RANK : 0),
         .rank = facts.rank >= 0 ? facts.rank % RANKS_WRAP_AT : 0,
@@ -58,7 +58,7 @@ static int tell_anew(void)
 
 int record_tell(void)
 {
-    budgets = (struct budgets){0};
+    budgets = (struct budgets){};
     return tell_anew();
 }
 
@@ -66,14 +66,14 @@ void record_leave(void)
 {
     allot_leave(member);
     guests_leave();
-    member = NULL;
+    member = nullptr;
     joined = false;
-    told = (struct standing){0};
+    told = (struct standing){};
 }
 
 allot_member *record_member(void)
 {
-    return joined ? member : NULL;
+    return joined ? member : nullptr;
 }
 
 static void remember(unsigned budget)
@@ -151,6 +151,6 @@ void record_in_forked_child(void)
 {
     guests_leave();
     joined = false;
-    told = (struct standing){0};
+    told = (struct standing){};
     facts = (struct facts){.rank = -1, .users_count = facts.users_count, .borrows = facts.borrows};
 }

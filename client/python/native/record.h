@@ -27,7 +27,7 @@ extern struct facts {
 int record_tell(void);
 void record_leave(void);
 
-/* NULL unless this process has joined, as a member or as a guest. */
+/* null unless this process has joined, as a member or as a guest. */
 allot_member *record_member(void);
 
 /* Only while it has joined. */

@@ -32,7 +32,7 @@ static void add(const void *found)
     struct runtime *runtime = &runtimes[runtime_count++];
     *runtime = *(const struct runtime *)found;
     if (runtime->own_variable && text_number(getenv(runtime->own_variable), INT32_MAX) <= 0)
-        runtime->own_variable = NULL;
+        runtime->own_variable = nullptr;
 }
 
 static void add_by_name(const void *name)
@@ -64,9 +64,8 @@ static void adopt_mkl_openmp(const void *found)
     mkl_openmp = *(const struct openmp *)found;
 }
 
-static void give_up_mkl(const void *unused)
+static void give_up_mkl(const void *)
 {
-    (void)unused;
     FOREACH_RUNTIME(runtime)
         if (runtime->kind == RUNTIME_MKL)
             runtime->kind = RUNTIME_OTHER;
@@ -78,7 +77,7 @@ static struct openmp find_openmp(const struct library *library, const char *symb
 {
     void *handle = library_provider(library, symbol);
     if (!handle)
-        return (struct openmp){0};
+        return (struct openmp){};
     return (struct openmp){handle,
                            !dlsym(handle, "__kmpc_fork_call"),
                            dlsym(handle, "omp_get_level"),
@@ -143,7 +142,7 @@ static void note_openmp_user(struct library *library)
     const char *entry = library_mentions(library, "__kmpc_fork_call")      ? "__kmpc_fork_call"
                         : library_mentions(library, "GOMP_parallel")       ? "GOMP_parallel"
                         : library_mentions(library, "GOMP_parallel_start") ? "GOMP_parallel_start"
-                                                                           : NULL;
+                                                                           : nullptr;
     if (!entry)
         return;
     bool is_openmp_itself = library_mentions(library, "omp_get_wtick") &&
@@ -203,7 +202,7 @@ struct runtime *runtimes_torch(void)
     FOREACH_RUNTIME(runtime)
         if (runtime->kind == RUNTIME_TORCH)
             return runtime;
-    return NULL;
+    return nullptr;
 }
 
 const struct runtime *runtimes_binding_torch(void)
@@ -212,7 +211,7 @@ const struct runtime *runtimes_binding_torch(void)
     FOREACH_RUNTIME(runtime)
         if (torch && runtime->sizes_by_count && runtime->openmp.handle == torch->openmp.handle)
             return runtime;
-    return NULL;
+    return nullptr;
 }
 
 bool runtimes_in_operation(void)
@@ -265,7 +264,7 @@ static void *apply_setting(void *argument)
 {
     const struct setting *setting = argument;
     setting->set((int)setting->threads);
-    return NULL;
+    return nullptr;
 }
 
 void torch_set_default(const struct runtime *torch, unsigned threads)
@@ -273,8 +272,8 @@ void torch_set_default(const struct runtime *torch, unsigned threads)
     /* The setter changes the default and its caller's count together, so a throwaway thread calls it. */
     pthread_t thread;
     struct setting setting = {torch->set, threads};
-    if (pthread_create(&thread, NULL, apply_setting, &setting) == 0)
-        pthread_join(thread, NULL);
+    if (pthread_create(&thread, nullptr, apply_setting, &setting) == 0)
+        pthread_join(thread, nullptr);
 }
 
 bool torch_is_deterministic(const struct runtime *torch)

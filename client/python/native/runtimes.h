@@ -3,8 +3,6 @@
  * Wheels rename their private copies and conda links one name to another, so symbols identify a runtime. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "client/python/native/libraries.h"
 
 enum runtime_kind {
@@ -20,7 +18,7 @@ struct limits {
     unsigned launchers; /* a default that a launcher or framework had set */
 };
 
-/* An OpenMP library, and its calls. Any of them may be NULL. */
+/* An OpenMP library, and its calls. Any of them may be null. */
 struct openmp {
     void *handle;
     bool is_libgomp;
@@ -45,7 +43,7 @@ struct runtime {
     int (*get)(void);
     void (*set)(int threads);
 
-    /* These are NULL where the runtime has none. */
+    /* These are null where the runtime has none. */
     void (*set_mkl_local)(int threads), (*set_mkl_dynamic)(int on);
     int *openblas_count;
     void *(*torch_context)(void);
@@ -65,7 +63,7 @@ bool runtimes_identify(struct library *library);
 void runtimes_add_other(const char *name);
 struct runtime *runtimes_torch(void);
 
-/* A library that runs on PyTorch's OpenMP and must not see its count change, or NULL. */
+/* A library that runs on PyTorch's OpenMP and must not see its count change, or null. */
 const struct runtime *runtimes_binding_torch(void);
 
 /* Whether the calling thread is inside a parallel region, from which native code has called Python. */

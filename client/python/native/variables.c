@@ -19,7 +19,7 @@ static unsigned exported;
 unsigned variables_number(const char *name)
 {
     const char *text = getenv(name);
-    long number = text ? strtol(text, NULL, 10) : 0;
+    long number = text ? strtol(text, nullptr, 10) : 0;
     return number > 0 && number <= INT_MAX ? number : 0;
 }
 
@@ -82,7 +82,7 @@ int variables_present(unsigned users, int (*call)(void))
     if (!exported)
         variables_export(variables_number(EXPORTED_VARIABLE) ?: 1, 0);
     const char *text = getenv(OPENMP_VARIABLE);
-    char *own = text ? strdup(text) : NULL;
+    char *own = text ? strdup(text) : nullptr;
     /* The daemon takes OMP_NUM_THREADS for the user's unless it is the exported count. */
     set(OPENMP_VARIABLE, variables_number(EXPORTED_VARIABLE), true);
     if (users)

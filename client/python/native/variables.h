@@ -4,8 +4,6 @@
  * a variable is not. */
 #pragma once
 
-#include <stdbool.h>
-
 /* Names the nearest Python that is a member, or else the outermost Python of the job. */
 #define PYTHON_PID_VARIABLE "ALLOT_PYTHON_PID"
 

@@ -23,9 +23,8 @@ static pid_t watched_pid;
 static pthread_mutex_t visiting = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool stopped, queued;
 
-static int step_on_main_thread(void *unused)
+static int step_on_main_thread(void *)
 {
-    (void)unused;
     queued = false;
     /* A child that native code has forked inherits the call, and nothing that it needs. */
     if (!stopped && getpid() == watched_pid)
@@ -41,7 +40,7 @@ static void visit(bool changed, bool idle)
     driver_poll();
     int state = PyGILState_Ensure();
     watch->look(scan, queued && !changed, idle);
-    if (!atomic_exchange(&queued, true) && Py_AddPendingCall(step_on_main_thread, NULL) != 0)
+    if (!atomic_exchange(&queued, true) && Py_AddPendingCall(step_on_main_thread, nullptr) != 0)
         queued = false;
     PyGILState_Release(state);
 }
@@ -67,7 +66,7 @@ void watcher_start(const struct watch *wanted)
         return;
     watch = wanted;
     pthread_t thread;
-    if (thread_start(&thread, "allot-watcher", keep_watching, NULL)) {
+    if (thread_start(&thread, "allot-watcher", keep_watching, nullptr)) {
         watched_pid = getpid();
         pthread_detach(thread);
     }
@@ -89,6 +88,6 @@ void watcher_stop(void)
 
 void watcher_in_forked_child(void)
 {
-    pthread_mutex_init(&visiting, NULL);
+    pthread_mutex_init(&visiting, nullptr);
     queued = false;
 }

@@ -12,8 +12,8 @@ static inline void *systemd_function(const char *name)
     if (!tried)
         library = dlopen("libsystemd.so.0", RTLD_LAZY);
     tried = 1;
-    return library ? dlsym(library, name) : NULL;
+    return library ? dlsym(library, name) : nullptr;
 }
 
 #define SYSTEMD_CALL(name, ...)                                                                              \
-    (systemd_function(#name) ? ((__typeof__(name) *)systemd_function(#name))(__VA_ARGS__) : 0)
+    (systemd_function(#name) ? ((typeof(name) *)systemd_function(#name))(__VA_ARGS__) : 0)

@@ -25,13 +25,13 @@ static bool in_child(void)
 /* Long enough for every process to be asleep again, as it is in real use. */
 static void settle(void)
 {
-    nanosleep(&(struct timespec){.tv_nsec = 500 * MICROSECOND}, NULL);
+    nanosleep(&(struct timespec){.tv_nsec = 500 * MICROSECOND}, nullptr);
 }
 
 static allot_member *join(void)
 {
     allot_member *member;
-    if (allot_join(NULL, &member) < 0 || !page_has(member_page(member), PAGE_COUNTED))
+    if (allot_join(nullptr, &member) < 0 || !page_has(member_page(member), PAGE_COUNTED))
         errx(1, "the daemon did not admit this process");
     return member;
 }
@@ -59,7 +59,7 @@ static void time_joins(long rounds)
         err(1, "listen");
     if (in_child())
         for (char byte;;) {
-            int client = accept(listener, NULL, NULL);
+            int client = accept(listener, nullptr, nullptr);
             if (read(client, &byte, 1) == 1 && write(client, &byte, 1) == 1)
                 close(client);
         }
@@ -132,7 +132,7 @@ static uint64_t time_signal(struct board *board, allot_member *owner, int relay,
 static struct board *start_borrower(void)
 {
     struct board *board =
-        mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        mmap(nullptr, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (in_child())
         borrow(board);
     /* Once this process has joined, its child would count as part of it. */
@@ -151,8 +151,8 @@ static void time_loans(long rounds)
     allot_member *owner = join();
     for (unsigned round = 0; round < rounds * 2; round++) {
         uint64_t lent = time_signal(board, owner, relay, round % 2 ? 1 : 2),
-                 bare = time_signal(board, NULL, relay, 1);
-        printf("%lu %lu %lu\n", lent, bare, time_signal(board, NULL, relay, 2));
+                 bare = time_signal(board, nullptr, relay, 1);
+        printf("%lu %lu %lu\n", lent, bare, time_signal(board, nullptr, relay, 2));
     }
 }
 
@@ -172,7 +172,7 @@ static void time_pool(long rounds)
     for (long round = -1; round < rounds; round++) {
         uint64_t began = watch_for(board, GRANT, 1);
         while (!board->seen_at || clock_now() - began < 5 * MILLISECOND)
-            allot_for(pool, 50, spin_items, NULL);
+            allot_for(pool, 50, spin_items, nullptr);
         uint64_t recalled = board->seen_at - began, ended = watch_for(board, GRANT, 2);
         uint64_t lent = seen_at(board) - ended;
         /* Before the first round there is no loan to recall. */
@@ -188,6 +188,6 @@ int main(int argc, char **argv)
         errx(2, "usage: latency joins|loans|pool ROUNDS");
     (strcmp(argv[1], "joins") == 0   ? time_joins
      : strcmp(argv[1], "loans") == 0 ? time_loans
-                                     : time_pool)(strtol(argv[2], NULL, 10));
+                                     : time_pool)(strtol(argv[2], nullptr, 10));
     return 0;
 }

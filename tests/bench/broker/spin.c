@@ -17,8 +17,8 @@ int main(int argc, char **argv)
 {
     if (argc != 3)
         return 2;
-    long others = strtol(argv[1], NULL, 10) - 1, rounds = 0;
-    double length = strtod(argv[2], NULL), start = seconds();
+    long others = strtol(argv[1], nullptr, 10) - 1, rounds = 0;
+    double length = strtod(argv[2], nullptr), start = seconds();
     while (others > 0 && fork() != 0)
         others--;
     for (volatile unsigned state = 1; seconds() - start < length; rounds++)
@@ -26,7 +26,7 @@ int main(int argc, char **argv)
             state = state * 1664525 + 1013904223;
     if (!others)
         printf("%f\n", (double)rounds / length);
-    while (wait(NULL) > 0)
+    while (wait(nullptr) > 0)
         ;
     return 0;
 }

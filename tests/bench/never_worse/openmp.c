@@ -29,7 +29,7 @@ int main(void)
     }
     FILE *orders = fdopen(connection, "r");
     for (char line[64]; fgets(line, sizeof line, orders);) {
-        long steps = strtol(line, NULL, 10);
+        long steps = strtol(line, nullptr, 10);
         for (long step = 0; step < steps; step++)
             sweep(grids[step % 2], grids[1 - step % 2]);
         dprintf(connection, "{\"steps\": %ld}\n", steps);

@@ -156,8 +156,7 @@ void as_detached(allot_pool *pool, Call *call)
 
 void as_profiled(allot_pool *pool, Call *call)
 {
-    allot_pool_profile(
-        pool, [](void *, const allot_span *) {}, nullptr);
+    allot_pool_profile(pool, [](void *, const allot_span *) {}, nullptr);
     allot_for(pool, call->n, each<compute>, call->arg);
 }
 
