@@ -12,6 +12,7 @@ import os
 import random
 import socket
 import statistics
+import sys
 import time
 
 from support.harness import Bed
@@ -113,13 +114,16 @@ def ratio(rows, above, below):
     return statistics.median(row[above] / row[below] for row in rows)
 
 
+def need_two_cpus():
+    if len(os.sched_getaffinity(0)) != 2:
+        sys.exit("this needs exactly two CPUs, on two cores: run it under `taskset -c A,B`")
+
+
 def run_cases(cases, description):
-    """The command line of a benchmark for two CPUs. Each case is a function of the number of rounds."""
+    """The command line of a benchmark. Each case is a function of the number of rounds."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--case", action="append", choices=cases, help="default: all")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    if len(os.sched_getaffinity(0)) != 2:
-        parser.error("this needs exactly two CPUs, on two cores: run it under `taskset -c A,B`")
     for name in options.case or cases:
         cases[name](options.rounds)

@@ -116,7 +116,7 @@ def train(work, costs, photos):
         child.join()
     for stranger in strangers:
         os.kill(stranger, signal.SIGKILL)
-    return {"ends": ends, "workers": workers}
+    return {"ends": ends, "workers": workers, "step_seconds": STEP_SECONDS}
 
 
 def main():

@@ -7,6 +7,8 @@ STEP_SECONDS = 0.05  # for which a step keeps the device busy
 
 @dataclass(frozen=True)
 class Work:
+    script = "job.py"
+
     issuing: float  # the part of a step that the main thread needs to issue it
     loading: float  # the CPUs that loading needs to keep up with the device
     workers: int  # as the script sets them

@@ -1,33 +1,11 @@
-"""How busy a job keeps a modelled device (see job.py), on the two CPUs that this process may use.
+"""How busy a job keeps a modelled device (see job.py), on the two CPUs that this process may use."""
 
-Run it with a Python that has PyTorch and Pillow. A case is a function that hands compare() its rows. Every
-row builds a new loader, in a job that was started once, so imports are left out.
-"""
+from dataclasses import replace
+from functools import partial
 
-import contextlib
-import json
-import os
-import random
-import statistics
-import subprocess
-import sys
-from dataclasses import asdict, replace
-from pathlib import Path
-
-from model import STEP_SECONDS, Work
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-
-from support.harness import Bed  # noqa: E402
-from support.rounds import RUN, run_cases, start_daemon_on_own_cpus  # noqa: E402
-
-PLAIN = ()
-TUNED = ("allot", "run", "--tune-loaders", "--")
-# allot lowers side work's priority only where it could raise it again. Root can measure both ways.
-MAY_RAISE_PRIORITIES = os.geteuid() == 0
-UNPRIVILEGED_RUN = (
-    ("setpriv", "--bounding-set=-sys_nice", "prlimit", "--nice=0", *RUN) if MAY_RAISE_PRIORITIES else RUN
-)
+from cases import never_worse, side_work, workers
+from model import Work
+from support.rounds import need_two_cpus, run_cases
 
 LOADER_BOUND = Work(issuing=0.2, loading=1.7, workers=1)
 ISSUE_BOUND = Work(issuing=0.8, loading=0.7, workers=2)
@@ -35,124 +13,9 @@ AWAITING = replace(ISSUE_BOUND, awaited_children=4, seconds=4, timed_seconds=4)
 # Its children work beside the loop, long enough for allot to hold them back, and are waited for afterwards.
 AWAITING_LATER = replace(AWAITING, awaited_every=20, awaited_seconds=0.8, awaited_later=True)
 
-
-class Job(contextlib.AbstractContextManager):
-    """job.py, started in one way. Under allot it has its own daemon, on a node with one device."""
-
-    def __init__(self, launcher):
-        self.bed = Bed()
-        if launcher:
-            start_daemon_on_own_cpus(self.bed, devices=1)
-        command = (*launcher, sys.executable, Path(__file__).with_name("job.py"))
-        self.process = self.bed.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-
-    def __exit__(self, *details):
-        self.bed.__exit__(*details)
-
-    def ask(self, order):
-        print(json.dumps(order), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
-
-
-class Results:
-    """For each row and round: the part of the time that the device was busy, and the workers at the end."""
-
-    def __init__(self, names):
-        self.busy = {name: [] for name in names}
-        self.workers = {name: [] for name in names}
-
-    def add(self, name, work, report):
-        ends = [end for end in report["ends"] if end >= work.seconds - work.timed_seconds]
-        self.busy[name].append((len(ends) - 1) * STEP_SECONDS / (ends[-1] - ends[0]))
-        self.workers[name].append(report["workers"])
-
-    def median(self, name):
-        return statistics.median(self.busy[name])
-
-    def ratio(self, above, below):
-        return statistics.median(a / b for a, b in zip(self.busy[above], self.busy[below]))
-
-
-def compare(title, rounds, rows):
-    """Runs every row, a launcher and a Work, once a round in random order, and prints its medians."""
-    print(title, flush=True)
-    results = Results(rows)
-    with contextlib.ExitStack() as stack:
-        jobs = {
-            launcher: stack.enter_context(Job(launcher)) for launcher in {row[0] for row in rows.values()}
-        }
-        # Every job has started by the last answer. All use that one, so that they do the same work.
-        costs = [job.ask(None) for job in jobs.values()][-1]
-        for _ in range(rounds):
-            for name in random.sample(list(rows), len(rows)):
-                launcher, work = rows[name]
-                results.add(name, work, jobs[launcher].ask({"work": asdict(work), "costs": costs}))
-    for name in rows:
-        print(f"  {name:44} busy {results.median(name):.2f}, workers {max(results.workers[name])}")
-    return results
-
-
-def figure(name, value, target=""):
-    print(f"  {name:44} {value:.3g}   {target and f'target: {target}'}", flush=True)
-
-
-def workers(rounds):
-    by_hand = {count: f"{count} by hand" for count in (0, 1, 2, 3, 4, 16)}
-    tuned = {count: f"{count} tuned, seconds 7 to 10" for count in (0, 1, 16)}
-    rows = {name: (PLAIN, replace(LOADER_BOUND, workers=count)) for count, name in by_hand.items()}
-    rows["2 again"] = rows[by_hand[2]]
-    for count, name in tuned.items():
-        rows[name] = (TUNED, replace(LOADER_BOUND, workers=count, seconds=10, timed_seconds=3))
-    results = compare("A loader-bound job", rounds, rows)
-    figure("control", results.ratio("2 again", by_hand[2]))
-    fastest = max(by_hand.values(), key=results.median)
-    # Spare workers cost no speed, so noise alone decides which of the larger counts is fastest.
-    best = next(count for count, name in by_hand.items() if results.ratio(name, fastest) >= 0.97)
-    for count, name in tuned.items():
-        figure(f"{count} tuned / {fastest}", results.ratio(name, fastest), "at least 0.95")
-        figure(f"{count} tuned: most workers at the end", max(results.workers[name]), f"at most {best + 1}")
-    figure("0 tuned / 0 by hand", results.ratio(tuned[0], by_hand[0]), "at least 2")
-
-
-def side_work(rounds):
-    # allot takes up to a second to act, which is left out.
-    disturbed = replace(ISSUE_BOUND, side_children=4, seconds=3.5)
-    rows = {
-        "alone, without allot": (PLAIN, ISSUE_BOUND),
-        "the same again": (PLAIN, ISSUE_BOUND),
-        "alone, allot run": (UNPRIVILEGED_RUN, ISSUE_BOUND),
-        "side work, without allot": (PLAIN, disturbed),
-        "side work, allot run": (UNPRIVILEGED_RUN, disturbed),
-    }
-    if MAY_RAISE_PRIORITIES:
-        rows["side work, with priorities"] = (RUN, disturbed)
-    results = compare("A job that is busy issuing, and four busy children", rounds, rows)
-    figure("control", results.ratio("the same again", "alone, without allot"))
-    for name in list(rows)[4:]:
-        figure(f"{name} / alone", results.ratio(name, "alone, allot run"), "at least 0.95")
-        figure(f"{name} / without allot", results.ratio(name, "side work, without allot"), "at least 2")
-
-
-def never_worse(work, strangers=0):
-    """A case that compares one job with and without allot, beside that many busy processes."""
-    work = replace(work, strangers=strangers)
-
-    def case(rounds):
-        rows = {"without allot": (PLAIN, work), "the same again": (PLAIN, work)}
-        rows["allot run"] = (UNPRIVILEGED_RUN, work)
-        if MAY_RAISE_PRIORITIES and work.awaited_children:
-            rows["with priorities"] = (RUN, work)
-        results = compare(str(work), rounds, rows)
-        figure("control", results.ratio("the same again", "without allot"))
-        for name in list(rows)[2:]:
-            figure(f"{name} / without allot", results.ratio(name, "without allot"), "at least 0.97")
-
-    return case
-
-
 CASES = {
-    "workers": workers,
-    "side-work": side_work,
+    "workers": partial(workers, LOADER_BOUND, (0, 1, 2, 3, 4, 16)),
+    "side-work": partial(side_work, ISSUE_BOUND),
     "healthy": never_worse(ISSUE_BOUND),
     "loader-bound": never_worse(replace(LOADER_BOUND, workers=4)),
     "loader-bound-beside-strangers": never_worse(replace(LOADER_BOUND, workers=4), strangers=2),
@@ -164,4 +27,5 @@ CASES = {
 
 
 if __name__ == "__main__":
+    need_two_cpus()
     run_cases(CASES, __doc__)

@@ -1,4 +1,4 @@
-// Fork-join loops on two threads: allot, its peers with their default settings, and the hardware's limit.
+// Fork-join loops on a thread for each CPU: allot, its peers with their defaults, and the hardware's limit.
 // Sections: hot, gap, both, forms, gangs, crowded, idle.
 #include <atomic>
 #include <deque>
@@ -12,7 +12,7 @@
 namespace
 {
 
-constexpr unsigned THREADS = 2;
+const unsigned THREADS = count_cpus();
 constexpr double SAMPLE_US = 4000, GAP_US = 2000, CROWDED_US = 200000;
 
 // A difference within this, or within the control's own, is noise.
@@ -183,28 +183,31 @@ Loop on_pthreadpool()
     };
 }
 
-// The limit: a second thread that spins on one atomic, does half of the items, and answers on another.
+// The limit: other threads spin on one atomic, do an equal part of the items, and each answer on their own.
 Loop on_bare_atomics()
 {
+    struct alignas(128) Answer : std::atomic<unsigned long> {};
     struct Shared {
         alignas(128) std::atomic<unsigned long> started;
         Call call;
-        alignas(128) std::atomic<unsigned long> finished;
+        alignas(128) std::vector<Answer> finished = std::vector<Answer>(THREADS - 1);
     } *shared = new Shared{};
-    std::thread([shared] {
-        for (unsigned long round = 1;; round++) {
-            while (shared->started.load(std::memory_order_acquire) != round)
-                continue;
-            run_share(1, 2, &shared->call);
-            shared->finished.store(round, std::memory_order_release);
-        }
-    }).detach();
+    for (int thread = 1; thread < int(THREADS); thread++)
+        std::thread([shared, thread] {
+            for (unsigned long round = 1;; round++) {
+                while (shared->started.load(std::memory_order_acquire) != round)
+                    continue;
+                run_share(thread, THREADS, &shared->call);
+                shared->finished[thread - 1].store(round, std::memory_order_release);
+            }
+        }).detach();
     return [shared, round = 0UL](size_t n, Item *item, void *arg) mutable {
         Call call = shared->call = {n, item, arg};
         shared->started.store(++round, std::memory_order_release);
-        run_share(0, 2, &call);
-        while (shared->finished.load(std::memory_order_acquire) != round)
-            continue;
+        run_share(0, THREADS, &call);
+        for (const Answer &answer : shared->finished)
+            while (answer.load(std::memory_order_acquire) != round)
+                continue;
     };
 }
 
@@ -368,16 +371,17 @@ void compare_forms(Field &field)
 // Puts both threads of a busy gang on one CPU, frees them, and returns how long they stay together.
 double us_until_parted(allot_pool *pool)
 {
-    static int cpus[THREADS];
+    constexpr int PAIR = 2;
+    static int cpus[PAIR];
     auto gang = [=] {
         auto note_cpu = [](int task, int, void *) { return cpus[task] = sched_getcpu(), 0; };
-        allot_gang(pool, nullptr, THREADS, note_cpu, nullptr, nullptr);
+        allot_gang(pool, nullptr, PAIR, note_cpu, nullptr, nullptr);
     };
     auto confine = [=](cpu_set_t set) {
         auto apply = [](int, int, void *arg) {
             return sched_setaffinity(0, sizeof(cpu_set_t), static_cast<cpu_set_t *>(arg));
         };
-        allot_gang(pool, nullptr, THREADS, apply, &set, nullptr);
+        allot_gang(pool, nullptr, PAIR, apply, &set, nullptr);
     };
     cpu_set_t all, one = {};
     sched_getaffinity(0, sizeof all, &all);
@@ -398,7 +402,7 @@ double us_until_parted(allot_pool *pool)
 void check_gang_placement()
 {
     constexpr int TRIALS = 60;
-    Contender gangs([] { return [pool = new Pool(THREADS)](int) { return us_until_parted(*pool); }; });
+    Contender gangs([] { return [pool = new Pool(2)](int) { return us_until_parted(*pool); }; });
     int stuck = 0;
     for (int trial = 0; trial < TRIALS; trial++)
         stuck += gangs(0) > 1000;
@@ -416,14 +420,16 @@ void compare_idle(const Field &field)
 
 void compare_crowded()
 {
-    const Runtime serial = {"serial", [] { return on_allot(1); }};
-    const Runtime runtimes[] = {serial, serial, allot, peers[0], peers[2], peers[4], peers[5]};
-    std::printf("\n%-30s %9s", "crowded, of 1 thread each", "control");
+    static unsigned fair_threads;
+    const Runtime fair = {"fair", [] { return on_allot(fair_threads); }};
+    const Runtime runtimes[] = {fair, fair, allot, peers[0], peers[2], peers[4], peers[5]};
+    std::printf("\n%-30s %9s", "crowded, of an even split", "control");
     for (size_t i = 2; i < std::size(runtimes); i++)
         std::printf(" %9s", runtimes[i].name);
     std::printf("\n");
     for (int processes : {2, 4})
         for (int work : {SMALL, MEDIUM}) {
+            fair_threads = std::max(THREADS / processes, 1U);
             std::deque<Field> crowds(std::size(runtimes));
             std::vector<std::function<double()>> contenders;
             for (size_t i = 0; i < crowds.size(); i++) {
@@ -443,7 +449,6 @@ void compare_crowded()
 
 int main(int argc, char **argv)
 {
-    keep_to_cpus(THREADS);
     Field field;
     for (const Runtime &runtime : {allot, allot, limit})
         field.add(runtime);
@@ -453,7 +458,7 @@ int main(int argc, char **argv)
         compare_loops(field, HOT);
     if (wanted(argc, argv, "gap"))
         compare_loops(field, AFTER_GAP);
-    if (wanted(argc, argv, "both"))
+    if (wanted(argc, argv, "both") && THREADS == 2)
         compare_meeting(field);
     if (wanted(argc, argv, "forms"))
         compare_forms(field);

@@ -31,6 +31,13 @@ inline void check(bool ok, const char *what)
     }
 }
 
+inline unsigned count_cpus() noexcept
+{
+    cpu_set_t cpus;
+    check(sched_getaffinity(0, sizeof cpus, &cpus) == 0, "reading the affinity");
+    return CPU_COUNT(&cpus);
+}
+
 // On a larger machine, crowding needs the processes to share these few CPUs.
 inline void keep_to_cpus(int count)
 {

@@ -5,14 +5,14 @@ typedef void item_fn(void *arg, size_t item);
 
 void openmp_static(size_t n, item_fn *fn, void *arg)
 {
-#pragma omp parallel for num_threads(2) schedule(static)
+#pragma omp parallel for schedule(static)
     for (size_t item = 0; item < n; item++)
         fn(arg, item);
 }
 
 void openmp_dynamic(size_t n, item_fn *fn, void *arg)
 {
-#pragma omp parallel for num_threads(2) schedule(dynamic)
+#pragma omp parallel for schedule(dynamic)
     for (size_t item = 0; item < n; item++)
         fn(arg, item);
 }

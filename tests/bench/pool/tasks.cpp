@@ -1,4 +1,4 @@
-// Task throughput on two threads, from the first submit to the end of the wait.
+// Task throughput on a thread for each CPU, from the first submit to the end of the wait.
 #define EIGEN_USE_THREADS
 #include <atomic>
 #include <deque>
@@ -11,7 +11,7 @@
 namespace
 {
 
-constexpr unsigned THREADS = 2;
+const unsigned THREADS = count_cpus();
 
 // Layers of tasks, each of which waits for two in the layer before. One layer is a flat batch.
 struct Shape {
@@ -76,7 +76,7 @@ struct Tbb {
 
 // Eigen has no groups, so the last layer counts down a barrier.
 struct EigenPool {
-    Eigen::ThreadPool pool{THREADS};
+    Eigen::ThreadPool pool{int(THREADS)};
     std::unique_ptr<Eigen::Barrier> barrier;
 
     template <allot_task_fn *fn>
@@ -184,7 +184,6 @@ Contender::Answer prepare()
 
 int main()
 {
-    keep_to_cpus(THREADS);
     const Contender field[] = {Contender(prepare<Allot>), Contender(prepare<Allot>), Contender(prepare<Tbb>),
                                Contender(prepare<EigenPool>), Contender(prepare<NoPool>)};
     std::printf("%-22s %8s %8s %8s %8s  control  throughput, of the better peer's\n", "ns a task", "allot",

@@ -1,6 +1,6 @@
 """job.py KIND WIDTH: trains an MLP, and takes orders as tests/support/rounds.py describes.
 
-It knows nothing of allot. KIND is `plain`, `ideal` (it is told when to take a second thread), `ddp` (a rank
+It knows nothing of allot. KIND is `plain`, `ideal` (it is told when to double its threads), `ddp` (a rank
 under torchrun) or `loaders` (the same, fed by NumPy-heavy workers).
 """
 
@@ -39,7 +39,7 @@ def main():
     batches = itertools.repeat(torch.randn(BATCH, WIDTH))
     if KIND == "loaders":
         batches = iter(torch.utils.data.DataLoader(Augmented(), batch_size=None, num_workers=2))
-    target = torch.randn(BATCH, WIDTH)
+    target, own_threads = torch.randn(BATCH, WIDTH), torch.get_num_threads()
 
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(os.environ["BENCH_SOCKET"])
@@ -49,12 +49,12 @@ def main():
                 continue
             wanted, limit = map(float, line.split())
             if KIND == "ideal":
-                torch.set_num_threads(1)
+                torch.set_num_threads(own_threads)
             start, steps, changes = time.monotonic(), 0, []
             while steps < wanted and time.monotonic() < start + limit:
                 if KIND == "ideal" and select.select([connection], [], [], 0)[0]:
                     channel.readline()
-                    torch.set_num_threads(2)
+                    torch.set_num_threads(2 * own_threads)
                 state = [torch.get_num_threads(), len(os.sched_getaffinity(0))]
                 if not changes or changes[-1][1:] != state:
                     changes.append([time.monotonic(), *state])

@@ -1,10 +1,11 @@
-"""PyTorch jobs that share the two CPUs that this process may use, under allot and without it.
+"""PyTorch jobs that share the cores that this process may use, under allot and without it.
 
 Jobs start once and are then timed in interleaved rounds, so their imports are left out, and a job that has
 finished stays in the ledger, idle. Only the job that arrives in the `arrival` cases is started each time.
 """
 
 import math
+import os
 import random
 import statistics
 import sys
@@ -18,10 +19,13 @@ from support.rounds import RUN, Setting, ratio, run_cases, started, take_turns
 
 JOB = Path(__file__).with_name("job.py")
 STATIC = ("allot", "run", "--static", "--")
-ONE, TWO = {"OMP_NUM_THREADS": 1}, {"OMP_NUM_THREADS": 2}
+SIBLINGS = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings"
+CPUS = os.sched_getaffinity(0)
+CORES = len({Path(SIBLINGS.format(cpu)).read_text() for cpu in CPUS})
+HALF, ALL = {"OMP_NUM_THREADS": CORES // 2}, {"OMP_NUM_THREADS": CORES}
 LIMIT_SECONDS = 8
 ARRIVAL_SECONDS = 0.5
-# With one thread each, the two jobs end at about the same time, which is the best case for fixed counts.
+# With half of the cores each, the two jobs end at about the same time, the best case for fixed counts.
 ARRIVAL_STEPS = [900, 450]
 
 
@@ -34,10 +38,10 @@ def pair(width, **options):
 
 
 class Ideal(Setting):
-    """Two jobs of one thread. The second is told to take another as soon as the first has finished."""
+    """Two jobs on half of the cores each. The second is told to take all when the first has finished."""
 
     def __init__(self, width):
-        super().__init__([job(width, "ideal")] * 2, 2, env=ONE, limit=LIMIT_SECONDS)
+        super().__init__([job(width, "ideal")] * 2, 2, env=HALF, limit=LIMIT_SECONDS)
 
     def finish(self, job, steps):
         complete = super().finish(job, steps)
@@ -83,61 +87,61 @@ def figure(name, value, target=""):
 
 
 def arrival(rounds):
-    by_hand = partial(Arrival, ONE, ONE)
+    by_hand = partial(Arrival, HALF, HALF)
     makers = {
-        "1 thread each": by_hand,
+        "half each": by_hand,
         "the same again": by_hand,
         "allot run": partial(Arrival, launcher=RUN),
     }
     ratio = compare("A second job arrives, against the best fixed counts", ARRIVAL_STEPS, rounds, makers)
-    figure("control", ratio("the same again", "1 thread each"))
-    figure("1 thread each / allot run", ratio("1 thread each", "allot run"), "at least 0.95")
+    figure("control", ratio("the same again", "half each"))
+    figure("half each / allot run", ratio("half each", "allot run"), "at least 0.95")
 
 
 def arrival_crowded(rounds):
     makers = {
         "without allot": Arrival,
-        "2 threads, then 1": partial(Arrival, TWO, ONE),
-        "1 thread, then 2": partial(Arrival, ONE, TWO),
+        "all, then half": partial(Arrival, ALL, HALF),
+        "half, then all": partial(Arrival, HALF, ALL),
         "allot run": partial(Arrival, launcher=RUN),
     }
     ratio = compare("A second job arrives, against more threads than CPUs", ARRIVAL_STEPS, rounds, makers)
     figure("without allot / allot run", ratio("without allot", "allot run"), "at least 2")
-    for name in ("2 threads, then 1", "1 thread, then 2"):
+    for name in ("all, then half", "half, then all"):
         figure(f"{name} / allot run", ratio(name, "allot run"), "at least 0.95")
 
 
 def two_jobs(title, width, steps, rounds, ideal):
     makers = {
-        "1 thread each": partial(pair, width, env=ONE),
-        "the same again": partial(pair, width, env=ONE),
+        "half each": partial(pair, width, env=HALF),
+        "the same again": partial(pair, width, env=HALF),
         "--elastic": partial(pair, width, launcher=ELASTIC),
     }
     if ideal:
         makers["ideal"] = partial(Ideal, width)
     ratio = compare(title, steps, rounds, makers)
-    figure("control", ratio("the same again", "1 thread each"))
+    figure("control", ratio("the same again", "half each"))
     return ratio
 
 
 def skewed(width, steps, rounds, speedup_target=""):
     ratio = two_jobs(f"Two jobs, work 1:6, width {width}", width, [steps, 6 * steps], rounds, ideal=True)
     figure("--elastic / ideal", ratio("--elastic", "ideal"), "at most 1.10")
-    figure("1 thread each / --elastic", ratio("1 thread each", "--elastic"), speedup_target)
-    figure("1 thread each / ideal", ratio("1 thread each", "ideal"))
+    figure("half each / --elastic", ratio("half each", "--elastic"), speedup_target)
+    figure("half each / ideal", ratio("half each", "ideal"))
 
 
 def equal(rounds):
     ratio = two_jobs("Two equal jobs, width 256", 256, [250, 250], 2 * rounds, ideal=False)
-    figure("--elastic / 1 thread each", ratio("--elastic", "1 thread each"), "at most 1, within the control")
+    figure("--elastic / half each", ratio("--elastic", "half each"), "at most 1, within the control")
 
 
 def full_pools(title, width, steps, rounds):
     variables = {
-        "1 thread each": ONE,
-        "2 threads each": TWO,
-        "2, passive": {**TWO, "OMP_WAIT_POLICY": "passive"},
-        "2, short spin": {**TWO, "GOMP_SPINCOUNT": 1000, "KMP_BLOCKTIME": "20us"},
+        "half each": HALF,
+        "all each": ALL,
+        "all, passive": {**ALL, "OMP_WAIT_POLICY": "passive"},
+        "all, short spin": {**ALL, "GOMP_SPINCOUNT": 1000, "KMP_BLOCKTIME": "20us"},
     }
     makers = {name: partial(pair, width, env=env) for name, env in variables.items()}
     compare(f"Without allot: {title}", steps, rounds, makers)
@@ -146,29 +150,29 @@ def full_pools(title, width, steps, rounds):
 def equal_ranks(rounds):
     ranks = partial(Setting, [(*TORCHRUN, 2, JOB, "ddp", 256)], 2)
     makers = {
-        "1 thread each": partial(ranks, env=ONE),
-        "the same again": partial(ranks, env=ONE),
-        "2 threads each": partial(ranks, env={**TWO, "OMP_WAIT_POLICY": "passive"}),
+        "half each": partial(ranks, env=HALF),
+        "the same again": partial(ranks, env=HALF),
+        "all each": partial(ranks, env={**ALL, "OMP_WAIT_POLICY": "passive"}),
         "allot run": partial(ranks, launcher=RUN),
     }
     ratio = compare("Two equal ranks under torchrun", [100, 100], 2 * rounds, makers)
-    figure("control", ratio("the same again", "1 thread each"))
-    worst = max(ratio("allot run", "1 thread each"), ratio("allot run", "2 threads each"))
+    figure("control", ratio("the same again", "half each"))
+    worst = max(ratio("allot run", "half each"), ratio("allot run", "all each"))
     figure("allot run / best by hand", worst, "at most 1.03")
 
 
 def wake(rounds):
     """The borrower looks at its count and CPUs once a step, so each figure includes up to one step."""
-    print("An idle owner wakes: milliseconds until the borrower is back to 1 thread on 1 CPU")
-    delays = []
+    print("An idle owner wakes: milliseconds until the borrower is back on its half")
+    delays, half = [], (CORES // 2, len(CPUS) // 2)
     with pair(256, launcher=ELASTIC) as setting:
         for _ in range(4 * rounds):
             setting.order(1, steps=10**6, limit=1.5)
             time.sleep(random.uniform(0.9, 1))
             setting.order(0, steps=10**6, limit=0.5)
             woke, changes = setting.report(0)["start"], setting.report(1)["changes"]
-            assert [change for change in changes if change[0] < woke][-1][1] == 2, "there was no loan"
-            back = (when for when, threads, cpus in changes if when > woke and (threads, cpus) == (1, 1))
+            assert [change for change in changes if change[0] < woke][-1][1] > CORES // 2, "there was no loan"
+            back = (when for when, threads, cpus in changes if when > woke and (threads, cpus) == half)
             delays.append(1000 * (next(back, float("inf")) - woke))
     figure("median", statistics.median(delays))
     figure("worst", max(delays), "at most 100")
