@@ -115,6 +115,7 @@ static void list_given_cores(struct pass *pass, uint16_t *storage)
         used += given_cores(pass, i)->count;
     }
     for (unsigned core = 0; core < policy->node->core_count; core++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): mark_owners_cores() set each
         if (pass->given_to[core] != NOBODY)
             storage[next[pass->given_to[core]]++] = core;
         pass->given_to[core] = NOBODY;

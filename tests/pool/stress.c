@@ -144,7 +144,7 @@ static void *keep_running(void *arg)
 int main(void)
 {
     alarm(200); /* ends a hang, which would otherwise block the test that reads the output */
-    allot_interpreter *interpreter;
+    allot_interpreter *interpreter = nullptr;
     require(allot_join(nullptr, &member) == 0 && allot_pool_new(member, &pool) == 0 &&
                 allot_queue_new(pool, 0, &queues[0]) == 0 &&
                 allot_interpreter_new(pool, ALLOT_ON_ACCELERATOR, 1, false, &interpreter) == 0,

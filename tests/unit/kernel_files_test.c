@@ -1,5 +1,6 @@
 /* Reading cgroups, the PCI bus and the drivers' files, from made-up trees. */
 #include <errno.h>
+#include <fcntl.h>
 #include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -44,10 +45,9 @@ static void put(const char *directory, const char *name, const char *text)
         *slash = '\0';
         mkdir(path, 0700);
     }
-    FILE *file = fopen(path, "w");
-    assert_non_null(file);
-    fprintf(file, "%s\n", text);
-    fclose(file);
+    int file = creat(path, 0666);
+    assert_true(dprintf(file, "%s\n", text) > 0);
+    close(file);
 }
 
 /* Returns the tightest quota, in thousandths of a CPU, or 0. */

@@ -108,7 +108,8 @@ static struct pin *remember(struct pins *pins, const struct pin *pin)
     if (pins->count == pins->capacity) {
         forget_ended(pins);
         pins->capacity = 2 * pins->count + 8;
-        if (!(pins->pins = realloc(pins->pins, pins->capacity * sizeof *pin)))
+        pins->pins = reallocarray(pins->pins, pins->capacity, sizeof *pin);
+        if (!pins->pins)
             _Exit(EXIT_FAILURE);
     }
     pins->pins[pins->count] = *pin;

@@ -28,7 +28,7 @@ int main(void)
         return 1;
     }
     FILE *orders = fdopen(connection, "r");
-    for (char line[64]; fgets(line, sizeof line, orders);) {
+    for (char line[64]; orders && fgets(line, sizeof line, orders);) {
         long steps = strtol(line, nullptr, 10);
         for (long step = 0; step < steps; step++)
             sweep(grids[step % 2], grids[1 - step % 2]);
