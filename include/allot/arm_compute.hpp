@@ -6,6 +6,10 @@
 
 #include <algorithm>
 #include <allot.h>
+
+// Arm Compute 20.08 uses this header without including it.
+#include <cstdint>
+
 #include <arm_compute/core/CPP/ICPPKernel.h>
 #include <arm_compute/core/Window.h>
 #include <arm_compute/runtime/IScheduler.h>
