@@ -1,4 +1,4 @@
-"""allot on Debian 11, whose glibc, Python, compiler and libraries are all older than this machine's."""
+"""allot on Debian 11, whose glibc, Python and libraries are all older than this machine's."""
 
 import json
 import re
@@ -11,13 +11,19 @@ from support import topology
 from support.harness import ROOT, wait_until
 
 TORCH = CACHE / "conda"
+GCC = CACHE / "release/compiler-x86_64"
+# Debian 11's headers and libraries, in place of those that the compiler brings.
+CC = (
+    "/gcc/bin/x86_64-conda-linux-gnu-gcc --sysroot=/"
+    " -B/usr/lib/x86_64-linux-gnu -idirafter /usr/include/x86_64-linux-gnu"
+)
 
 
 @pytest.fixture
 def debian(request, tmp_path):
     """Runs shell commands in one container, where /scratch is tmp_path and a daemon can start on node.xml."""
     topology.write(tmp_path / "node.xml")
-    volumes = (f"{ROOT}:/source:ro", f"{TORCH}:{TORCH}:ro", f"{tmp_path}:/scratch")
+    volumes = (f"{ROOT}:/source:ro", f"{TORCH}:{TORCH}:ro", f"{GCC}:/gcc:ro", f"{tmp_path}:/scratch")
     image = podman_image(getattr(request, "param", "runtime"))
     options = ("--detach", "--workdir=/scratch", *(f"--volume={volume}" for volume in volumes))
     container = output(*PODMAN_RUN, *options, image, "sleep", "infinity")
@@ -71,13 +77,15 @@ def test_the_wheel_runs_two_pytorch_ranks_on_their_budgets(debian, tmp_path):
 @pytest.mark.parametrize("debian", ["compiler"], indirect=True)
 def test_it_builds_against_the_oldest_versions_that_it_declares(debian):
     meson = "PYTHONPATH=/opt/meson python3 -m mesonbuild.mesonmain"
-    log = debian(f"{meson} setup build /source --prefix /scratch/stage; {meson} install -C build")
+    log = debian(f"CC='{CC}' {meson} setup build /source --prefix /scratch/stage; {meson} install -C build")
     found = dict(re.findall(r"Run-time dependency (\S+) found: YES (\S+)", log))
     found["meson"] = debian(f"{meson} --version")
+    found["gcc"] = re.search(r"C compiler for the host machine: .* \(gcc (\S+)", log)[1]
     builds = output("git", "-C", ROOT, "grep", "-h", "version: '>=", "--", "*meson.build")
     declared = dict(re.findall(r"dependency\('(\S+)', version: '>=(\S+)'", builds))
     declared["meson"] = re.search(r"meson_version: '>=(\S+)'", builds)[1]
-    assert declared.keys() == {"hwloc", "jansson", "libsystemd", "libuv", "meson", "ncursesw"}
+    declared["gcc"] = re.search(r"'gcc': .* : '(\d+)'", (ROOT / "meson.build").read_text())[1]
+    assert declared.keys() == {"gcc", "hwloc", "jansson", "libsystemd", "libuv", "meson", "ncursesw"}
     for name, minimum in declared.items():
         assert f"{found[name]}.".startswith(f"{minimum}."), name
 

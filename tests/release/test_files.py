@@ -64,7 +64,7 @@ def test_the_hook_has_bytecode_for_each_python(tmp_path):
     hook = unpack(tmp_path) / "libexec/allot"
     for source in hook.rglob("*.py"):
         compiled = source.parent.glob(f"__pycache__/{source.stem}.*")
-        assert {path.name.split(".")[1] for path in compiled} == {f"cpython-3{n}" for n in range(9, 15)}
+        assert {path.name.split(".")[1] for path in compiled} == {f"cpython-3{n}" for n in range(9, 16)}
 
 
 def test_the_library_keeps_what_it_bundles_to_itself(tmp_path):

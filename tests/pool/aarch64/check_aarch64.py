@@ -1,9 +1,10 @@
 """The library's tests and the Arm Compute Library adapter, cross-built and run under qemu-user.
 
-Run it by name, on Debian. The arm64 libraries are unpacked into the cache, and nothing is installed.
+`./dev test slow` fetches the compiler and runs it. Debian's arm64 libraries are unpacked into the cache.
 """
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -22,15 +23,19 @@ PACKAGES = [
 SYSROOT = CACHE / "aarch64"
 LIBRARIES = SYSROOT / "usr/lib" / TRIPLE
 CROSS_BUILD = BUILD / "aarch64"
-QEMU = ["qemu-aarch64", "-L", f"/usr/{TRIPLE}", "-E", f"LD_LIBRARY_PATH={LIBRARIES}:{CROSS_BUILD}/client/lib"]
+# conda-forge's, since Debian 12's cross compiler is too old for C23. It brings glibc and libstdc++.
+TOOLS = CACHE / "aarch64-compiler/bin/aarch64-conda-linux-gnu"
+GLIBC = output(f"{TOOLS}-gcc", "-print-sysroot").strip()
+LIBSTDCXX = Path(output(f"{TOOLS}-g++", "-print-file-name=libstdc++.so.6").strip())
+SEARCH_PATH = f"{LIBSTDCXX.parent}:{LIBRARIES}:{CROSS_BUILD}/client/lib"
+QEMU = ["qemu-aarch64", "-L", GLIBC, "-E", f"LD_LIBRARY_PATH={SEARCH_PATH}"]
 
 CROSS_FILE = f"""
 [binaries]
-c = '{TRIPLE}-gcc'
-cpp = '{TRIPLE}-g++'
-ar = '{TRIPLE}-ar'
-objcopy = '{TRIPLE}-objcopy'
-strip = '{TRIPLE}-strip'
+c = '{TOOLS}-gcc'
+ar = '{TOOLS}-ar'
+objcopy = '{TOOLS}-objcopy'
+strip = '{TOOLS}-strip'
 pkgconfig = 'pkg-config'
 exe_wrapper = {QEMU}
 
@@ -69,8 +74,9 @@ def unpack_libraries(scratch):
 def _cross_build(tmp_path_factory):
     if not (SYSROOT / "complete").exists():
         unpack_libraries(tmp_path_factory.mktemp("apt"))
-    if not (CROSS_BUILD / "build.ninja").exists():
-        CROSS_BUILD.mkdir(exist_ok=True)
+    if not (CROSS_BUILD / "build.ninja").exists() or (CROSS_BUILD / "cross.ini").read_text() != CROSS_FILE:
+        shutil.rmtree(CROSS_BUILD, ignore_errors=True)
+        CROSS_BUILD.mkdir()
         (CROSS_BUILD / "cross.ini").write_text(CROSS_FILE)
         options = ["-Ddaemon=false", "-Dtests=true", "-Dwerror=true"]
         output("meson", "setup", CROSS_BUILD, ROOT, "--cross-file", CROSS_BUILD / "cross.ini", *options)
@@ -90,7 +96,7 @@ def test_every_item_runs_once_under_random_grants(bed):
 
 def test_arm_compute_library_runs_on_the_pool(bed, tmp_path):
     output(
-        *(f"{TRIPLE}-g++", "-O1", "-Wall", "-Wextra", "-Werror", Path(__file__).with_name("arm_compute.cpp")),
+        *(f"{TOOLS}-g++", "-O1", "-Wall", "-Wextra", "-Werror", Path(__file__).with_name("arm_compute.cpp")),
         *(f"-I{ROOT}/include", f"-isystem{SYSROOT}/usr/include/{TRIPLE}", "-o", tmp_path / "arm_compute"),
         *(f"-L{CROSS_BUILD}/client/lib", f"-L{LIBRARIES}", f"-Wl,-rpath-link,{LIBRARIES}"),
         *("-lallot", "-larm_compute", "-larm_compute_core"),
