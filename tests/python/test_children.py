@@ -184,6 +184,97 @@ if __name__ == "__main__":
     assert Program(node, source).said() == [((24, False),)]
 
 
+needs_two_cpus = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a count rises only onto CPUs")
+
+# Six workers share a budget of six.
+BUSY_POOL = """
+import multiprocessing, numpy, threadpoolctl
+from concurrent.futures import ProcessPoolExecutor
+def work_until(condition):
+    while not condition():
+        sum(range(100_000))
+def work_for(seconds):
+    end = time.thread_time() + seconds
+    work_until(lambda: time.thread_time() > end)
+"""
+
+
+@needs_two_cpus
+@pytest.mark.parametrize("method", METHODS)
+def test_a_lone_task_has_its_idle_siblings_threads_until_they_get_work(node, method):
+    source = f"""{BUSY_POOL}
+def first():
+    say(blas())
+    work_until(lambda: blas() > 1)
+    say(blas(), has_allots_threads())
+    work_until(lambda: blas() == 1)
+    say(blas())
+if __name__ == "__main__":
+    pool = ProcessPoolExecutor(6, multiprocessing.get_context("{method}"))
+    pool.submit(first)
+    until(lambda: os.path.exists(__file__ + ".more"))
+    list(pool.map(work_for, [60] * 5))
+"""
+    program = Program(node, source, env=on_device(0))
+    assert program.said() == [(1,)]
+    assert program.said() == [(min(6, len(os.sched_getaffinity(0))), False)]
+    program.path.with_suffix(".py.more").touch()
+    assert program.said() == [(1,)]
+
+
+@needs_two_cpus
+def test_a_task_that_calls_no_runtime_gains_no_thread_by_rising(node):
+    source = f"""{BUSY_POOL}
+def work():
+    work_until(lambda: blas() > 1)
+    return threads()
+say(multiprocessing.get_context("fork").Pool(6).apply(work))
+"""
+    assert Program(node, source, env=on_device(0)).said() == [(1,)]
+
+
+@pytest.mark.parametrize(
+    ("run", "tasks", "first"),
+    [
+        ((*RUN, sys.executable), 6, "pass"),
+        (("allot", "run", "--threads", 6, "--", sys.executable), 1, "pass"),
+        (launcher(1), 1, "pass"),
+        ((*RUN, sys.executable), 1, "threadpoolctl.threadpool_limits(1)"),
+    ],
+    ids=["full-pool", "pinned", "launchers-default", "own-count"],
+)
+def test_other_workers_keep_their_count(node, run, tasks, first):
+    source = f"""{BUSY_POOL}
+context = multiprocessing.get_context("fork")
+together, done = context.Barrier({tasks}), context.Value("i", 0)
+def work(_):
+    {first}
+    together.wait()
+    work_for(0.5)
+    threads = blas()
+    with done.get_lock():
+        done.value += 1
+    work_until(lambda: done.value == {tasks})
+    return threads
+say(*set(context.Pool(6).map(work, range({tasks}), 1)))
+"""
+    assert Program(node, source, *run, env=on_device(0)).said() == [(1,)]
+
+
+def test_a_worker_leaves_the_programs_own_signal_handler_alone(node):
+    source = f"""{BUSY_POOL}
+import signal
+caught = []
+signal.signal(signal.SIGURG, lambda *_: caught.append(1))
+def work():
+    work_for(0.3)
+    signal.raise_signal(signal.SIGURG)
+    return caught
+say(multiprocessing.get_context("fork").Pool(6).apply(work))
+"""
+    assert Program(node, source, env=on_device(0)).said() == [([1],)]
+
+
 def test_a_task_runner_that_sets_its_own_default_keeps_it_and_does_not_join(node):
     """As Ray's workers do."""
     source = """

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-# A worker's count for the child that is being forked, 0 if it is no worker, or None if it is about to exec.
-_forked_threads: int | None = 0
+_NO_WORKER = (0, 0)
+# The counts of the child that is being forked, or None if it is about to exec.
+_forked_counts: tuple[int, int] | None = _NO_WORKER
 
 
 def _pool_size(frame: FrameType | None) -> int:
@@ -44,26 +45,28 @@ def _budget() -> int:
     return known or variables.limits()[0] or variables.exported() or len(os.sched_getaffinity(0))
 
 
-def _worker_threads(frame: FrameType | None) -> int:
-    """The count of a child that multiprocessing or os.fork() starts, or 0 if it is no worker."""
+def _worker_counts(frame: FrameType | None) -> tuple[int, int]:
+    """For a child that multiprocessing or os.fork() starts: its count, and the most that it may rise to."""
     workers, default = _pool_size(frame), variables.limits()[1]
     if workers:
         call("process.decide_once")  # Only the daemon knows the budget that the workers are to split.
-        return max(1, min(_budget() // workers, default or sys.maxsize))
+        budget = _budget()
+        stays = default or workers == sys.maxsize or variables.number("ALLOT_NUM_THREADS")
+        return max(1, min(budget // workers, default or sys.maxsize)), 0 if stays else budget
     # A launcher's default holds for them as it would without allot, and so does a worker's own count.
     process = sys.modules.get("_allot.process")
-    return int(default or (process.worker_threads if process and not process.joined else 0))
+    return int(default or (process.worker_threads if process and not process.joined else 0)), 0
 
 
 def before_fork(frame: FrameType | None) -> None:
-    global _forked_threads
-    _forked_threads = None
+    global _forked_counts
+    _forked_counts = None
     if frame and frame.f_globals.get("__name__") in ("subprocess", "_allot.wrappers"):
         if native := sys.modules.get("_allot.native"):
             native.follower.follower_expect_fork()
         return
-    _forked_threads = _worker_threads(frame)
-    if _forked_threads:
+    _forked_counts = _worker_counts(frame)
+    if _forked_counts != _NO_WORKER:
         __import__("_allot.process")  # The child needs it, and may be unable to load a library.
     if native := sys.modules.get("_allot.native"):
         native.follower.follower_before_fork()
@@ -75,18 +78,18 @@ def in_forked_child() -> None:
         native.follower.follower_in_forked_child()
     if "_allot.fork_warning" in sys.modules:
         call("fork_warning.restore_filters")
-    if _forked_threads or (_forked_threads == 0 and "_allot.process" in sys.modules):
-        call("process.become_forked_child", _forked_threads)
+    if _forked_counts and (_forked_counts != _NO_WORKER or "_allot.process" in sys.modules):
+        call("process.become_forked_child", *_forked_counts)
 
 
 class _Message:
     """Reaches a spawned child before it imports the program, and does no harm to one that has no hook."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, threads: int, shared: int) -> None:
+        self._counts = f"{threads},{shared}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return eval, (f"__import__('os').environ.update(ALLOT_WORKER='{self._threads}')",)
+        return eval, (f"__import__('os').environ.update(ALLOT_WORKER='{self._counts}')",)
 
 
 def watch_spawning(spec: ModuleSpec) -> None:
@@ -94,8 +97,8 @@ def watch_spawning(spec: ModuleSpec) -> None:
 
 
 def add_message(frame: FrameType, preparation: dict[str, object], *_: object) -> None:
-    if threads := _worker_threads(frame):
-        preparation["allot"] = _Message(threads)
+    if (counts := _worker_counts(frame)) != _NO_WORKER:
+        preparation["allot"] = _Message(*counts)
 
 
 def _rank_count(environment: dict[bytes, bytes]) -> int:
@@ -137,7 +140,7 @@ def executing(frame: FrameType, args: tuple[Any, ...]) -> None:
         environment = _completed(frame, dict(assignment.split(b"=", 1) for assignment in assignments))
         # joblib's workers import NumPy before they read their first message.
         if _pool_size(frame):
-            environment[startup.WORKER] = b"%d" % _worker_threads(frame)
+            environment[startup.WORKER] = b"%d,%d" % _worker_counts(frame)
         assignments[:] = map(b"=".join, environment.items())
 
 

@@ -5,6 +5,7 @@ the guest of one, unless it is a worker of a pool. A worker runs its part of the
 for allot. It joins only when it is given a device or enters a process group.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` would import more.
 import atexit
 import os
 import sys
@@ -21,6 +22,8 @@ _has_decided = False
 joined = False
 # A worker's count, or 0 for a process that is no worker.
 worker_threads = 0
+# What it shares with the other workers of its pool, or 0 if it is to keep its count.
+_pool_threads = 0
 _own_place: "set[str]" = set()
 _loading: "set[str]" = set()
 # The variables as of the last decision. A program that saves and restores os.environ has changed none.
@@ -93,6 +96,16 @@ def decide() -> None:
         return
     follower.follower_work(min(filter(None, (threads, users, launchers))))
     imports.before[""] = ["process.watch_for_device"]
+    shared = min(_pool_threads, users or sys.maxsize, launchers or sys.maxsize)
+    if has_runtime and shared > threads:
+        imports.call("process.watch_pool", shared)
+
+
+def watch_pool(shared: int) -> None:
+    """native/siblings.h says why this takes a signal. Off the main thread it fails, and the count stays."""
+    if _signal.getsignal(_signal.SIGURG) in (_signal.SIG_DFL, follower.follower_follow_pool):
+        _signal.signal(_signal.SIGURG, follower.follower_follow_pool)
+        follower.follower_watch_pool(shared)
 
 
 def watch_for_device() -> None:
@@ -123,9 +136,9 @@ def join(rank: int = -1) -> None:
 
 
 def _take_worker_count() -> bool:
-    global worker_threads
+    global worker_threads, _pool_threads
     if threads := variables.number("ALLOT_WORKER"):
-        worker_threads = threads
+        worker_threads, _pool_threads = threads, variables.number("ALLOT_WORKER", 1)
         os.environ["ALLOT_WORKER"] = ""
         os.environ[variables.TAKEN_PLACE] = " ".join(variables.place())
     return bool(threads)
@@ -170,10 +183,10 @@ def follow_place(*_: object) -> None:
         follower.follower_step()
 
 
-def become_forked_child(threads: int) -> None:
-    """`threads` is its count as a worker, or 0 if it is none."""
-    global joined, worker_threads, _own_place, _has_decided
-    joined, worker_threads, _own_place = False, threads, set()
+def become_forked_child(threads: int, shared: int) -> None:
+    """`threads` is its count as a worker, or 0 if it is none. `shared` is what its whole pool has."""
+    global joined, worker_threads, _pool_threads, _own_place, _has_decided
+    joined, worker_threads, _pool_threads, _own_place = False, threads, shared, set()
     _written_later.clear()
     if threads:
         os.environ[variables.TAKEN_PLACE] = " ".join(variables.place())

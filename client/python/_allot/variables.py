@@ -112,10 +112,10 @@ def _renew_exports() -> None:
             os.unsetenv(name)
 
 
-def number(name: str) -> int:
-    """The first count of a list such as 4,3,2, or 0."""
-    first = shown.get(name.encode(), b"").partition(b",")[0].strip()
-    return min(int(first), 1 << 20) if first.isdigit() else 0
+def number(name: str, index: int = 0) -> int:
+    """One count of a list such as 4,3,2, or 0."""
+    count = b"".join(shown.get(name.encode(), b"").split(b",")[index : index + 1]).strip()
+    return min(int(count), 1 << 20) if count.isdigit() else 0
 
 
 def limits() -> "tuple[int, int]":

@@ -145,6 +145,13 @@ void counts_apply(const struct aim *aim)
     }
 }
 
+void counts_remember(void)
+{
+    FOREACH_RUNTIME(runtime)
+        if (can_be_asked(runtime) && !*left_with(runtime))
+            *left_with(runtime) = runtime->get();
+}
+
 void counts_apply_for_main_thread(const struct aim *aim, bool idle)
 {
     FOREACH_RUNTIME(runtime) {

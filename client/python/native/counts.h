@@ -40,6 +40,9 @@ unsigned counts_within(struct limits limits, unsigned threads, unsigned lifts);
 /* Resizes every runtime for the calling thread, which must be between two operations. */
 void counts_apply(const struct aim *aim);
 
+/* Takes note of the runtimes' present counts, so that a count which the program sets later is left alone. */
+void counts_remember(void);
+
 /* Does what another thread can while the main one is not running Python. It resizes the runtimes that have
  * one count for all threads. If the process is idle, the others count as resized too, for the main thread
  * will apply the aim before its next operation. */

@@ -11,6 +11,7 @@
 
 #include "client/python/native/libgomp.h"
 #include "client/python/native/record.h"
+#include "client/python/native/siblings.h"
 #include "client/python/native/variables.h"
 #include "client/python/native/watcher.h"
 #include "common/rules/affinity.h"
@@ -55,7 +56,9 @@ static struct aim current_aim(bool with_loan)
 {
     if (record_member())
         return record_aim(with_loan && !counts_are_held());
-    return (struct aim){at_least_one(worker_threads), at_least_one(worker_threads)};
+    /* What a worker gets from its idle siblings is to it as a loan is to a member. */
+    unsigned own = at_least_one(worker_threads);
+    return (struct aim){with_loan && !counts_are_held() ? larger(own, siblings_part()) : own, own};
 }
 
 static bool identify(struct library *library)
@@ -154,6 +157,13 @@ static unsigned step(bool with_loan)
     return aim.threads;
 }
 
+static void step_worker(void)
+{
+    hold_if_unsafe();
+    struct aim aim = current_aim(true);
+    counts_apply(&aim);
+}
+
 /* A program that calls sync() has chosen the points at which its counts change, unless it runs under
  * --elastic. */
 static bool follows_unasked(void)
@@ -165,6 +175,7 @@ static int tell_facts(void)
 {
     facts.borrows =
         elastic || package_syncers || executor_threads || (package_joins && !watcher_is_running());
+    siblings_stop();
     int error = record_tell();
     if (watcher_is_running())
         awaited_member = record_member();
@@ -299,6 +310,23 @@ EXPORTED void follower_work(unsigned threads)
     variables_lower_others(threads);
 }
 
+/* Lets a worker run more threads while others of its pool are idle. They share `budget`. Call it on the main
+ * thread, just after making follower_follow_pool() Python's handler for SIGURG. */
+EXPORTED void follower_watch_pool(unsigned budget)
+{
+    LOCK_UNTIL_RETURN;
+    counts_remember();
+    siblings_watch(worker_threads, budget);
+}
+
+EXPORTED void follower_follow_pool(void)
+{
+    discover();
+    LOCK_UNTIL_RETURN;
+    if (siblings_are_watched() && !loading)
+        step_worker();
+}
+
 /* Starts to watch a worker that has initialised a driver, so that it joins once it has a device. */
 EXPORTED void follower_watch_for_device(void)
 {
@@ -314,6 +342,9 @@ EXPORTED void follower_load(bool begins)
     discover();
     LOCK_UNTIL_RETURN;
     loading += begins ? 1 : loading ? -1 : 0;
+    siblings_note_loading(loading);
+    if (!begins && siblings_are_watched())
+        counts_remember();
     if (!record_member())
         return;
     struct aim aim = current_aim(false);
@@ -407,7 +438,9 @@ EXPORTED void follower_hold(enum hold hold, const char *reason, unsigned own_tor
         }
         hold_at_usual_budget(hold, reason);
     }
-    if (watcher_is_running() || package_syncers)
+    if (siblings_are_watched())
+        step_worker();
+    else if (watcher_is_running() || package_syncers)
         step(false);
 }
 
@@ -479,6 +512,7 @@ EXPORTED void follower_in_forked_child(void)
     libgomp_in_forked_child();
     counts_in_forked_child();
     record_in_forked_child();
+    siblings_forget();
     counts_narrow(UINT_MAX);
     awaited_member = nullptr;
     main_thread_must_tell = false;

@@ -235,7 +235,10 @@ void runtime_resize(struct runtime *runtime, unsigned threads)
 {
     /* MKL's dynamic mode would keep it within the cores that it saw at start-up. */
     call_if_present(runtime->set_mkl_dynamic, false);
-    runtime->set((int)threads);
+    if (runtime->openblas_count && threads <= runtime->largest)
+        runtime_narrow(runtime, threads);
+    else
+        runtime->set((int)threads);
 }
 
 void runtime_narrow(struct runtime *runtime, unsigned threads)

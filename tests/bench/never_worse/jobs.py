@@ -1,9 +1,10 @@
-"""jobs.py KIND: NumPy work, done in this process, by joblib or by Ray. It knows nothing of allot."""
+"""jobs.py KIND: NumPy work, done in this process, a pool, joblib or Ray. It knows nothing of allot."""
 
 import json
 import os
 import socket
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
@@ -16,13 +17,23 @@ def task(seed):
 
 
 def with_numpy():
-    return lambda steps: [task(seed) for seed in range(steps)]
+    return run_tasks
 
 
 def with_joblib():
     import joblib
 
     return lambda steps: joblib.Parallel(-1)(joblib.delayed(task)(seed) for seed in range(steps * CPUS))
+
+
+def run_tasks(steps):
+    return [task(seed) for seed in range(steps)]
+
+
+def with_pool():
+    """The pool has a worker for each CPU, and only one task at a time."""
+    pool = ProcessPoolExecutor()
+    return lambda steps: pool.submit(run_tasks, steps).result()
 
 
 def with_ray():
@@ -36,7 +47,7 @@ def with_ray():
 
 
 def main():
-    work = {"numpy": with_numpy, "joblib": with_joblib, "ray": with_ray}[sys.argv[1]]()
+    work = {"numpy": with_numpy, "joblib": with_joblib, "pool": with_pool, "ray": with_ray}[sys.argv[1]]()
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(os.environ["BENCH_SOCKET"])
         channel = connection.makefile("rw")

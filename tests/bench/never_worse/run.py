@@ -25,6 +25,7 @@ ROWS = {
     "loaders-1-rank": ((*TORCHRUN, 1, TRAIN, "loaders", 256), 1),
     "loaders-2-ranks": ((*TORCHRUN, 2, TRAIN, "loaders", 256), 2),
     "joblib": ((*JOBS, "joblib"), 1),
+    "pool-one-task": ((*JOBS, "pool"), 1),
     "ray": ((*JOBS, "ray"), 1),
     "starts-torchrun": ((*STARTER, *TORCHRUN, 2, TRAIN, "ddp", 256), 2),
     "openmp": ((BUILD / "tests/bench/never_worse/openmp",), 1),

@@ -1,0 +1,27 @@
+/* Lets related processes count each other, with no daemon and no shared memory.
+ *
+ * They all open one file, some process's /proc/PID/stat. The file is divided into rolls, and a process is on
+ * a roll while it locks the byte at its pid there. The kernel drops a lock with its process, so a count
+ * cannot go stale. All but census_open() may be called in a signal handler. */
+#pragma once
+
+#include <stdint.h>
+#include <sys/types.h>
+
+struct census {
+    int file; /* 0 while it is closed */
+    dev_t device;
+    ino_t inode;
+};
+
+/* Opens the census that `host`'s file holds. */
+bool census_open(struct census *census, pid_t host);
+void census_close(struct census *census);
+
+/* The program may have closed the descriptor, and opened a file of its own under that number. */
+bool census_is_open(struct census *census);
+
+void census_mark(const struct census *census, uint64_t roll, bool present);
+
+/* How many other processes are on `rolls` rolls from `first` on and pass `counts`, up to `most`. */
+unsigned census_count(const struct census *census, uint64_t first, unsigned rolls, bool (*counts)(pid_t), unsigned most);
