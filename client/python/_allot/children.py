@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _NO_WORKER = (0, 0)
 # The counts of the child that is being forked, or None if it is about to exec.
 _forked_counts: tuple[int, int] | None = _NO_WORKER
+_is_fork_server = False
 
 
 def _pool_size(frame: FrameType | None) -> int:
@@ -29,14 +30,19 @@ def _pool_size(frame: FrameType | None) -> int:
     starter = frame.f_back if frame and frame.f_code.co_name == "start" else None
     if not starter:
         return 0
-    names = starter.f_code.co_names
     if starter.f_code.co_name == "_repopulate_pool_static":  # multiprocessing.Pool and its offshoots
         return int(starter.f_locals["processes"])
-    if "_processes" in names:  # ProcessPoolExecutor and joblib's loky
-        return int(getattr(starter.f_locals.get("self"), "_max_workers", 0))
     # A loader's workers run beside the training loop, and PyTorch means them to have one thread.
-    is_loader = "_index_queues" in names or starter.f_globals.get("__name__") == "_allot.loaders.pool"
-    return sys.maxsize if is_loader else 0
+    module = starter.f_globals
+    if "_index_queues" in starter.f_code.co_names or module.get("__name__") == "_allot.loaders.pool":
+        return sys.maxsize
+    # ProcessPoolExecutor and joblib's loky start workers from several functions of their module.
+    while starter and starter.f_globals is module and "_process_worker" in module:
+        for name in ("self", "executor"):
+            if workers := getattr(starter.f_locals.get(name), "_max_workers", 0):
+                return int(workers)
+        starter = starter.f_back
+    return 0
 
 
 def _budget() -> int:
@@ -58,9 +64,14 @@ def _worker_counts(frame: FrameType | None) -> tuple[int, int]:
     return int(default or (process.worker_threads if process and not process.joined else 0)), 0
 
 
+def _is_about_fork_server(frame: FrameType | None) -> bool:
+    """Whether the code is a fork server's, or asks one for a child."""
+    return bool(frame and str(frame.f_globals.get("__name__")).endswith("forkserver"))
+
+
 def before_fork(frame: FrameType | None) -> None:
-    global _forked_counts
-    _forked_counts = None
+    global _forked_counts, _is_fork_server
+    _forked_counts, _is_fork_server = None, _is_about_fork_server(frame)
     if frame and frame.f_globals.get("__name__") in ("subprocess", "_allot.wrappers"):
         if native := sys.modules.get("_allot.native"):
             native.follower.follower_expect_fork()
@@ -79,7 +90,7 @@ def in_forked_child() -> None:
     if "_allot.fork_warning" in sys.modules:
         call("fork_warning.restore_filters")
     if _forked_counts and (_forked_counts != _NO_WORKER or "_allot.process" in sys.modules):
-        call("process.become_forked_child", *_forked_counts)
+        call("process.become_forked_child", *_forked_counts, _is_fork_server)
 
 
 class _Message:
@@ -97,7 +108,7 @@ def watch_spawning(spec: ModuleSpec) -> None:
 
 
 def add_message(frame: FrameType, preparation: dict[str, object], *_: object) -> None:
-    if (counts := _worker_counts(frame)) != _NO_WORKER:
+    if (counts := _worker_counts(frame)) != _NO_WORKER or _is_about_fork_server(frame):
         preparation["allot"] = _Message(*counts)
 
 

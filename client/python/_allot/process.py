@@ -139,14 +139,21 @@ def _take_worker_count() -> bool:
     global worker_threads, _pool_threads
     if threads := variables.number("ALLOT_WORKER"):
         worker_threads, _pool_threads = threads, variables.number("ALLOT_WORKER", 1)
-        os.environ["ALLOT_WORKER"] = ""
         os.environ[variables.TAKEN_PLACE] = " ".join(variables.place())
+    if os.environ.get("ALLOT_WORKER"):
+        os.environ["ALLOT_WORKER"] = ""
     return bool(threads)
 
 
 def variable_written(name: bytes, function: str) -> None:
     """`function` names the one that has set or deleted it."""
+    if name == startup.WORKER and not variables.shown.get(name):
+        return
     is_worker = name == startup.WORKER and _take_worker_count()
+    if name == startup.WORKER and has_runtime and not _has_decided:  # It is a fork server's child.
+        decide_once()
+        follower.follower_step()
+        return
     if not _has_decided or not (is_worker or name == startup.COUNT or startup.may_name_place(name)):
         return
     is_new = name in variables.shown and variables.shown[name] != _decided_on.get(name)
@@ -164,7 +171,7 @@ def variable_written(name: bytes, function: str) -> None:
 
 def _place_written(function: str) -> None:
     global _is_cleared
-    if function == "popitem" and _written_later:  # clear() is made of these.
+    if function in ("clear", "popitem") and _written_later:  # Up to Python 3.14, clear() calls popitem().
         _is_cleared = True
         if not hasattr(os._Environ.update, "__wrapped__"):
             wrappers.observe(os._Environ, "update", after="process.follow_place")
@@ -183,14 +190,17 @@ def follow_place(*_: object) -> None:
         follower.follower_step()
 
 
-def become_forked_child(threads: int, shared: int) -> None:
-    """`threads` is its count as a worker, or 0 if it is none. `shared` is what its whole pool has."""
+def become_forked_child(threads: int, shared: int, awaits_message: bool) -> None:
+    """`threads` is its count as a worker, or 0 if it is none. `shared` is what its whole pool has.
+
+    A fork server does not know what its child is for. The child finds out from its first message.
+    """
     global joined, worker_threads, _pool_threads, _own_place, _has_decided
     joined, worker_threads, _pool_threads, _own_place = False, threads, shared, set()
     _written_later.clear()
     if threads:
         os.environ[variables.TAKEN_PLACE] = " ".join(variables.place())
-    if has_runtime or (_has_decided and threads):
+    if not awaits_message and (has_runtime or (_has_decided and threads)):
         decide()
         follower.follower_step()
-    _has_decided = has_runtime
+    _has_decided = has_runtime and not awaits_message

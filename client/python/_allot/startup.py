@@ -44,6 +44,10 @@ class _Variables(dict):  # type: ignore[type-arg]
         if name in _WATCHED or may_name_place(name):
             call("variables.written", name, sys._getframe(2))
 
+    def clear(self) -> None:
+        for name in list(self):
+            del self[name]
+
     def __reduce__(self) -> "tuple[type, tuple[dict[bytes, bytes]]]":
         return dict, (self.copy(),)
 

@@ -510,6 +510,7 @@ EXPORTED void follower_in_forked_child(void)
     watcher_in_forked_child();
     driver_in_forked_child();
     libgomp_in_forked_child();
+    runtimes_in_forked_child();
     counts_in_forked_child();
     record_in_forked_child();
     siblings_forget();

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "common/sys/clock.h"
@@ -53,13 +54,26 @@ static int read_loads(struct dl_phdr_info *info, [[maybe_unused]] size_t size, v
     return 1;
 }
 
+static struct words find_bss(const struct dl_phdr_info *info)
+{
+    for (const ElfW(Phdr) *each = info->dlpi_phdr; each < info->dlpi_phdr + info->dlpi_phnum; each++) {
+        ElfW(Addr) start = info->dlpi_addr + each->p_vaddr;
+        ElfW(Addr) first = roundup(start + each->p_filesz, sizeof(int)), end = start + each->p_memsz;
+        if (each->p_type == PT_LOAD && each->p_flags & PF_W && first < end)
+            return (struct words){(int *)first,
+                                  (end - first) / sizeof(int)}; // NOLINT(performance-no-int-to-ptr)
+    }
+    return (struct words){};
+}
+
 /* It runs under the loader's lock, where opening a library could deadlock, so it only takes notes. */
 static int sight_library(struct dl_phdr_info *info, [[maybe_unused]] size_t size, void *argument)
 {
     struct scan *scan = argument;
     struct sighting *sighting = is_published(info->dlpi_phdr) ? nullptr : malloc(sizeof *sighting);
     if (sighting) {
-        *sighting = (struct sighting){info->dlpi_phdr, strdup(info->dlpi_name)};
+        *sighting =
+            (struct sighting){info->dlpi_phdr, strdup(info->dlpi_name), .library.bss = find_bss(info)};
         *scan->end = sighting;
         scan->end = &sighting->next;
     }
@@ -101,7 +115,8 @@ static struct scan *scan_new(bool (*inspect)(struct library *library))
         if (!slash)
             continue;
         struct library *library = &each->library;
-        *library = (struct library){each->path, slash + 1, dlopen(each->path, RTLD_LAZY | RTLD_NOLOAD)};
+        *library = (struct library){each->path, slash + 1, dlopen(each->path, RTLD_LAZY | RTLD_NOLOAD),
+                                    .bss = library->bss};
         if (library->handle && !(find_names(library) && inspect(library)))
             dlclose(library->handle);
     }

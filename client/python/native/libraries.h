@@ -7,12 +7,18 @@
 
 #include <stddef.h>
 
+struct words {
+    int *first;
+    size_t count;
+};
+
 struct library {
     const char *path;
     const char *file; /* the name that it gives itself, since conda loads MKL through a link named libblas */
     void *handle;
     const char *names; /* its dynamic string table */
     size_t names_size;
+    struct words bss; /* its variables that start as zero */
 
     void (*adopt)(const void *finding);
     void *finding;

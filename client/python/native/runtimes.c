@@ -131,6 +131,7 @@ static bool note_openblas(struct library *library)
         snprintf(setter, sizeof setter, "%sopenblas_set_num_threads%s", prefix, suffix);
         struct runtime openblas = named(RUNTIME_OPENBLAS, "OpenBLAS");
         openblas.openblas_count = dlsym(library->handle, "blas_cpu_number");
+        openblas.openblas_variables = library->bss;
         note_resizable(library, &openblas, getter, setter, "OPENBLAS_NUM_THREADS");
         return true;
     }
@@ -285,6 +286,31 @@ bool torch_is_deterministic(const struct runtime *torch)
         if (torch->torch_flags[i] && torch->torch_flags[i](torch->torch_context()))
             return true;
     return false;
+}
+
+/* runtime_narrow() needs the variable that holds OpenBLAS's count, and newer builds do not export it. It is
+ * the one whose change the getter shows. No other thread can see the others change for a moment. */
+static int *find_openblas_count(const struct runtime *openblas)
+{
+    int count = openblas->get();
+    struct words variables = openblas->openblas_variables;
+    for (volatile int *each = variables.first; each < variables.first + variables.count; each++) {
+        if (*each != count)
+            continue;
+        *each = count + 1;
+        bool found = openblas->get() == count + 1;
+        *each = count;
+        if (found)
+            return (int *)each;
+    }
+    return nullptr;
+}
+
+void runtimes_in_forked_child(void)
+{
+    FOREACH_RUNTIME(runtime)
+        if (runtime->kind == RUNTIME_OPENBLAS && !runtime->openblas_count)
+            runtime->openblas_count = find_openblas_count(runtime);
 }
 
 bool runtimes_use_libgomp(void)

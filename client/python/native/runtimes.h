@@ -46,6 +46,7 @@ struct runtime {
     /* These are null where the runtime has none. */
     void (*set_mkl_local)(int threads), (*set_mkl_dynamic)(int on);
     int *openblas_count;
+    struct words openblas_variables;
     void *(*torch_context)(void);
     bool (*torch_flags[DETERMINISM_FLAGS])(void *context);
 };
@@ -84,6 +85,9 @@ bool torch_is_deterministic(const struct runtime *torch);
 /* libgomp's threads do not survive a fork, and a child's first team would wait for them for ever. This ends
  * the calling thread's, which libgomp starts again when it needs them. False if it cannot. */
 bool runtimes_prepare_fork(bool libgomp_can_offload);
+
+/* Call it while the child has only one thread. */
+void runtimes_in_forked_child(void);
 
 bool runtimes_use_libgomp(void);
 
