@@ -33,13 +33,13 @@ def fork(child=int):
 
 def fork_inside_walk(child, libc=ctypes.CDLL(None)):
     global inside
-    walking, forked = threading.Event(), threading.Event()
+    forking, walking, forked = threading.Event(), threading.Event(), threading.Event()
     inside = lambda: (walking.set(), forked.wait())
-    walker = threading.Thread(target=libc.dl_iterate_phdr, args=(callback, None))
+    threading.Thread(target=lambda: (forking.wait(), libc.dl_iterate_phdr(callback, None))).start()
     # C's fork handlers run after Python's, so the walk begins at the last moment.
     @ctypes.CFUNCTYPE(None)
     def start_walk():
-        walker.start()
+        forking.set()
         walking.wait()
     libc.__register_atfork(start_walk, None, None, None)
     fork(child)
