@@ -13,6 +13,8 @@ from _allot.loaders import own_workers, policy, spare_workers, tuner  # noqa: E4
 
 
 def pytest_configure(config):
+    # The tests' datasets are local. From Python 3.14 on, the default would have to pickle them.
+    multiprocessing.set_start_method("fork")
     config.addinivalue_line("filterwarnings", "ignore:This DataLoader will create")
     config.addinivalue_line("filterwarnings", "ignore:This process .* is multi-threaded")
 

@@ -21,6 +21,7 @@ class Slow(torch.utils.data.Dataset):
         time.sleep(0.03)
         return index, random.random() + torch.rand(()).item()
 
+multiprocessing.set_start_method("fork")
 torch.manual_seed(0)
 seen, with_workers = [], 0
 for batch in torch.utils.data.DataLoader(Slow(), shuffle=True, num_workers=int(sys.argv[1])):
@@ -46,6 +47,7 @@ def test_a_starved_loop_gets_workers_and_the_same_batches(live):
 
 FAILING = """
 import pickle, torch, traceback, warnings
+torch.multiprocessing.set_start_method("fork")
 
 class Failing(torch.utils.data.Dataset):
     def __len__(self):
@@ -137,7 +139,7 @@ class Threads(torch.utils.data.Dataset):
 
 if __name__ == "__main__":
     loaders = [torch.utils.data.DataLoader(Threads(), num_workers=1, multiprocessing_context=method)
-               for method in ("fork", "spawn")]
+               for method in ("fork", "spawn", "forkserver")]
     print(json.dumps([batch.item() for loader in loaders for batch in loader]))
 """
 
@@ -145,4 +147,11 @@ if __name__ == "__main__":
 def test_workers_run_one_thread_however_they_start(node, tmp_path):
     pytest.importorskip("threadpoolctl")
     (tmp_path / "spawning.py").write_text(SPAWNING)
-    assert output(node, *TUNED, sys.executable, tmp_path / "spawning.py") == [1] * 8
+    assert output(node, *TUNED, sys.executable, tmp_path / "spawning.py") == [1] * 12
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_worker_whose_program_does_not_import_pytorch_starts_in_silence(live, method):
+    loader = f"torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context='{method}')"
+    source = f"import torch; print([batch.item() for batch in {loader}])"
+    assert output(live, *TUNED, sys.executable, "-c", source) == [0, 1, 2, 3]

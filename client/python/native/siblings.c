@@ -8,7 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "client/python/native/census.h"
+#include "client/python/native/roll_call.h"
 #include "common/rules/formula.h"
 #include "common/sys/clock.h"
 #include "common/sys/cpuset.h"
@@ -21,7 +21,7 @@ enum { RECENT_PERIODS = 5 };
 /* A sibling may be between two tasks, so a count rises only after this many ticks. It falls at once. */
 enum { TICKS_BEFORE_RISING = 4 };
 
-static struct census census;
+static struct roll_call call;
 static void (*pythons_handler)(int);
 static _Atomic pid_t watched_pid;
 static atomic_bool stopped, loading;
@@ -52,19 +52,19 @@ static bool is_running(pid_t pid)
 static unsigned count_room(void)
 {
     uint64_t period = clock_now() / PERIOD;
-    if (!census_is_open(&census))
+    if (!roll_call_is_open(&call))
         return least_threads;
     if (period != marked_period) {
-        census_mark(&census, period, true);
+        roll_call_mark(&call, period, true);
         if (marked_period)
-            census_mark(&census, marked_period, false);
+            roll_call_mark(&call, marked_period, false);
         marked_period = period;
     }
     /* The budget is from when the pool started. If a neighbour has arrived since, the mask has narrowed. */
     struct cpuset mask;
     unsigned threads = cpuset_get_affinity(0, &mask) == 0 ? smaller(shared_threads, cpuset_count(&mask)) : 0;
     unsigned others =
-        census_count(&census, period - RECENT_PERIODS, RECENT_PERIODS + 2, is_running, threads / (least_threads + 1));
+        roll_call_count(&call, period - RECENT_PERIODS, RECENT_PERIODS + 2, is_running, threads / (least_threads + 1));
     return larger(least_threads, threads / (1 + others));
 }
 
@@ -92,7 +92,7 @@ void siblings_watch(unsigned least, unsigned budget)
     struct sigevent event = {
         .sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGURG, ._sigev_un._tid = gettid()};
     siblings_forget();
-    if (!census_open(&census, getppid()) ||
+    if (!roll_call_open(&call, getppid()) ||
         syscall(SYS_timer_create, CLOCK_THREAD_CPUTIME_ID, &event, &timer) < 0)
         return;
     part = least_threads = least;
@@ -132,5 +132,5 @@ void siblings_forget(void)
 {
     if (atomic_exchange(&watched_pid, 0) == getpid())
         syscall(SYS_timer_delete, timer);
-    census_close(&census);
+    roll_call_close(&call);
 }

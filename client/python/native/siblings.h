@@ -1,7 +1,7 @@
 /* Lets a pool's busy workers use the threads of its idle ones, as when a large pool has only a few tasks.
  *
  * A worker must not gain a thread for this. So a timer on its main thread's CPU time sends it SIGURG, which
- * by default is ignored, and which a sleeping worker never gets. The handler notes in a census that the
+ * by default is ignored, and which a sleeping worker never gets. The handler notes in a roll call that the
  * worker is busy, and counts the running siblings that have done so lately. */
 #pragma once
 
@@ -19,5 +19,5 @@ void siblings_note_loading(bool begins);
 /* Any thread may call this. */
 void siblings_stop(void);
 
-/* Also for a forked child, which inherits the census and no timer. */
+/* Also for a forked child, which inherits the roll call and no timer. */
 void siblings_forget(void);

@@ -24,7 +24,9 @@ def install(_: object = None) -> None:
 
     meter.install()
     meter.on_first_wait.append(reports.start)
-    if os.environ.get("ALLOT_TUNE_LOADERS") == "1":
+    # A spawned worker imports PyTorch from the middle of its own module, and has no loaders to tune.
+    is_worker = "_allot.loaders.worker" in sys.modules and "_allot.loaders.tuning" not in sys.modules
+    if os.environ.get("ALLOT_TUNE_LOADERS") == "1" and not is_worker:
         try:
             from _allot.loaders import tuning
         except (ImportError, AttributeError) as error:

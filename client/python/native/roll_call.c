@@ -1,4 +1,4 @@
-#include "client/python/native/census.h"
+#include "client/python/native/roll_call.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -7,7 +7,7 @@
 
 constexpr off_t PID_LIMIT = 1 << 22;
 
-bool census_open(struct census *census, pid_t host)
+bool roll_call_open(struct roll_call *call, pid_t host)
 {
     char path[32];
     struct stat status;
@@ -19,31 +19,31 @@ bool census_open(struct census *census, pid_t host)
     close(first);
     if (fstat(file, &status) < 0)
         return false;
-    *census = (struct census){file, status.st_dev, status.st_ino};
+    *call = (struct roll_call){file, status.st_dev, status.st_ino};
     return true;
 }
 
-bool census_is_open(struct census *census)
+bool roll_call_is_open(struct roll_call *call)
 {
     struct stat now;
-    if (census->file &&
-        (fstat(census->file, &now) < 0 || now.st_dev != census->device || now.st_ino != census->inode))
-        census->file = 0;
-    return census->file;
+    if (call->file &&
+        (fstat(call->file, &now) < 0 || now.st_dev != call->device || now.st_ino != call->inode))
+        call->file = 0;
+    return call->file;
 }
 
-void census_close(struct census *census)
+void roll_call_close(struct roll_call *call)
 {
-    if (census_is_open(census))
-        close(census->file);
-    census->file = 0;
+    if (roll_call_is_open(call))
+        close(call->file);
+    call->file = 0;
 }
 
-void census_mark(const struct census *census, uint64_t roll, bool present)
+void roll_call_mark(const struct roll_call *call, uint64_t roll, bool present)
 {
     struct flock lock = {
         .l_type = present ? F_RDLCK : F_UNLCK, .l_start = (off_t)roll * PID_LIMIT + getpid(), .l_len = 1};
-    fcntl(census->file, F_OFD_SETLK, &lock);
+    fcntl(call->file, F_OFD_SETLK, &lock);
 }
 
 /* The kernel names any one lock in a range, so the search goes on at both sides of it. Only the shorter side
@@ -68,8 +68,8 @@ static unsigned count_locks(int file, off_t from, off_t to, bool (*counts)(pid_t
     return count;
 }
 
-unsigned census_count(const struct census *census, uint64_t first, unsigned rolls, bool (*counts)(pid_t), unsigned most)
+unsigned roll_call_count(const struct roll_call *call, uint64_t first, unsigned rolls, bool (*counts)(pid_t), unsigned most)
 {
     off_t from = (off_t)first * PID_LIMIT;
-    return count_locks(census->file, from, from + rolls * PID_LIMIT, counts, most);
+    return count_locks(call->file, from, from + rolls * PID_LIMIT, counts, most);
 }
