@@ -7,9 +7,9 @@ endforeach
 meson.add_install_script('compile-bytecode', private / 'hook', private / 'python')
 
 # A module, since the interpreter that loads it supplies the Python calls.
-shared_module('follower', 'native/counts.c', 'native/driver.c', 'native/follower.c',
+shared_module('follower', 'native/backlog.c', 'native/counts.c', 'native/driver.c', 'native/follower.c',
   'native/guests.c', 'native/libgomp.c', 'native/libraries.c', 'native/record.c', 'native/runtimes.c',
-  'native/roll_call.c', 'native/siblings.c', 'native/variables.c', 'native/watcher.c',
+  'native/variables.c', 'native/watcher.c',
   dependencies: [allot, common, cc.find_library('dl', required: false)], gnu_symbol_visibility: 'hidden',
   install: true, install_dir: private / 'python/_allot')
 

@@ -187,92 +187,104 @@ if __name__ == "__main__":
 needs_two_cpus = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a count rises only onto CPUs")
 
 # Six workers share a budget of six.
-BUSY_POOL = """
+HALF_EMPTY_POOL = """
 import multiprocessing, numpy, threadpoolctl
 from concurrent.futures import ProcessPoolExecutor
-def work_until(condition):
-    while not condition():
-        sum(range(100_000))
-def work_for(seconds):
-    end = time.thread_time() + seconds
-    work_until(lambda: time.thread_time() > end)
+def count(_=None):
+    return blas()
+def wait_for_all(_):
+    open(f"{__file__}.{os.getpid()}.busy", "w").close()
+    until(lambda: sum(name.endswith(".busy") for name in os.listdir(os.path.dirname(__file__))) == 6)
+    return blas()
 """
+ALL_CPUS = min(6, len(os.sched_getaffinity(0)))
 
 
 @needs_two_cpus
 @pytest.mark.parametrize("method", METHODS)
-def test_a_lone_task_has_its_idle_siblings_threads_until_they_get_work(node, method):
-    source = f"""{BUSY_POOL}
-def first():
-    say(blas())
-    work_until(lambda: blas() > 1)
-    say(blas(), has_allots_threads())
-    work_until(lambda: blas() == 1)
-    say(blas())
+@pytest.mark.parametrize(
+    "lone",
+    ["apply(count)", "map(count, [0])[0]", "imap_unordered(count, [0]).next()"],
+    ids=lambda call: call[:4],
+)
+def test_a_pools_lone_task_has_the_whole_budget_and_a_full_pool_splits_it(node, method, lone):
+    source = f"""{HALF_EMPTY_POOL}
 if __name__ == "__main__":
-    pool = ProcessPoolExecutor(6, multiprocessing.get_context("{method}"))
-    pool.submit(first)
-    until(lambda: os.path.exists(__file__ + ".more"))
-    list(pool.map(work_for, [60] * 5))
+    pool = multiprocessing.get_context("{method}").Pool(6)
+    say(pool.{lone}, *set(pool.map(wait_for_all, range(6), 1)))
 """
-    program = Program(node, source, env=on_device(0))
-    assert program.said() == [(1,)]
-    assert program.said() == [(min(6, len(os.sched_getaffinity(0))), False)]
-    program.path.with_suffix(".py.more").touch()
-    assert program.said() == [(1,)]
+    assert Program(node, source, env=on_device(0)).said() == [(ALL_CPUS, 1)]
 
 
 @needs_two_cpus
-def test_a_task_that_calls_no_runtime_gains_no_thread_by_rising(node):
-    source = f"""{BUSY_POOL}
-def work():
-    work_until(lambda: blas() > 1)
-    return threads()
-say(multiprocessing.get_context("fork").Pool(6).apply(work))
+@pytest.mark.parametrize("method", METHODS)
+def test_an_executors_lone_task_has_the_whole_budget_and_its_last_of_six_a_sixth(node, method):
+    source = f"""{HALF_EMPTY_POOL}
+if __name__ == "__main__":
+    pool = ProcessPoolExecutor(6, multiprocessing.get_context("{method}"))
+    say(pool.submit(count).result(), list(pool.map(wait_for_all, range(6)))[-1])
 """
-    assert Program(node, source, env=on_device(0)).said() == [(1,)]
+    assert Program(node, source, env=on_device(0)).said() == [(ALL_CPUS, 1)]
+
+
+@needs_two_cpus
+@pytest.mark.parametrize("method", METHODS)
+def test_a_lone_task_that_imports_the_runtime_itself_has_the_whole_budget(node, method):
+    source = f"""
+import multiprocessing
+def count():
+    return blas(), has_allots_threads()
+if __name__ == "__main__":
+    say(*multiprocessing.get_context("{method}").Pool(6).apply(count))
+"""
+    assert Program(node, source, env=on_device(0)).said() == [(ALL_CPUS, False)]
+
+
+@needs_two_cpus
+def test_a_worker_that_rises_gains_no_thread_timer_or_signal_handler(node):
+    source = f"""{HALF_EMPTY_POOL}
+def caught():
+    return [line for line in open("/proc/self/status") if line.startswith("SigCgt")]
+def look():
+    return blas(), threads(), open("/proc/self/timers").read(), caught() == parents
+parents = caught()
+say(*multiprocessing.get_context("fork").Pool(6).apply(look))
+"""
+    assert Program(node, source, env=on_device(0)).said() == [(ALL_CPUS, 1, "", True)]
+
+
+LIMIT = "threadpoolctl.threadpool_limits(1)"
+UNSEEN_LIMIT = "threadpoolctl.ThreadpoolController().lib_controllers[0].set_num_threads(1)"
 
 
 @pytest.mark.parametrize(
-    ("run", "tasks", "first"),
+    ("run", "in_owner", "in_task"),
     [
-        ((*RUN, sys.executable), 6, "pass"),
-        (("allot", "run", "--threads", 6, "--", sys.executable), 1, "pass"),
-        (launcher(1), 1, "pass"),
-        ((*RUN, sys.executable), 1, "threadpoolctl.threadpool_limits(1)"),
+        (("allot", "run", "--threads", 6, "--", sys.executable), "", "0"),
+        (launcher(1), "", "0"),
+        ((*RUN, sys.executable), "", LIMIT),
+        ((*RUN, sys.executable), LIMIT, "0"),
+        ((*RUN, sys.executable), LIMIT, f"{LIMIT}.restore_original_limits()"),
+        ((*RUN, sys.executable), UNSEEN_LIMIT, "0"),
     ],
-    ids=["full-pool", "pinned", "launchers-default", "own-count"],
+    ids=[
+        "pinned",
+        "launchers-default",
+        "tasks-count",
+        "owners-count",
+        "nested-counts",
+        "owners-native-count",
+    ],
 )
-def test_other_workers_keep_their_count(node, run, tasks, first):
-    source = f"""{BUSY_POOL}
-context = multiprocessing.get_context("fork")
-together, done = context.Barrier({tasks}), context.Value("i", 0)
-def work(_):
-    {first}
-    together.wait()
-    work_for(0.5)
-    threads = blas()
-    with done.get_lock():
-        done.value += 1
-    work_until(lambda: done.value == {tasks})
-    return threads
-say(*set(context.Pool(6).map(work, range({tasks}), 1)))
-"""
-    assert Program(node, source, *run, env=on_device(0)).said() == [(1,)]
-
-
-def test_a_worker_leaves_the_programs_own_signal_handler_alone(node):
-    source = f"""{BUSY_POOL}
-import signal
-caught = []
-signal.signal(signal.SIGURG, lambda *_: caught.append(1))
+def test_other_workers_keep_their_count(node, run, in_owner, in_task):
+    source = f"""{HALF_EMPTY_POOL}
+{in_owner}
 def work():
-    work_for(0.3)
-    signal.raise_signal(signal.SIGURG)
-    return caught
+    {in_task}
+    return blas()
 say(multiprocessing.get_context("fork").Pool(6).apply(work))
 """
-    assert Program(node, source, env=on_device(0)).said() == [([1],)]
+    assert Program(node, source, *run, env=on_device(0)).said() == [(1,)]
 
 
 def test_a_task_runner_that_sets_its_own_default_keeps_it_and_does_not_join(node):

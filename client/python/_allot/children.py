@@ -51,13 +51,18 @@ def _budget() -> int:
     return known or variables.limits()[0] or variables.exported() or len(os.sched_getaffinity(0))
 
 
+def _has_own_count() -> bool:
+    native = sys.modules.get("_allot.native")
+    return bool(native and native.follower.follower_counts_are_programs())
+
+
 def _worker_counts(frame: FrameType | None) -> tuple[int, int]:
     """For a child that multiprocessing or os.fork() starts: its count, and the most that it may rise to."""
     workers, default = _pool_size(frame), variables.limits()[1]
     if workers:
         call("process.decide_once")  # Only the daemon knows the budget that the workers are to split.
         budget = _budget()
-        stays = default or workers == sys.maxsize or variables.number("ALLOT_NUM_THREADS")
+        stays = default or workers == sys.maxsize or variables.number("ALLOT_NUM_THREADS") or _has_own_count()
         return max(1, min(budget // workers, default or sys.maxsize)), 0 if stays else budget
     # A launcher's default holds for them as it would without allot, and so does a worker's own count.
     process = sys.modules.get("_allot.process")

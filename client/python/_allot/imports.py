@@ -11,14 +11,17 @@ if TYPE_CHECKING:
 before: "dict[str, list[str]]" = {}
 after: "dict[str, list[str]]" = {}
 _searching: "set[str]" = set()
+_functions: "dict[str, Any]" = {}
 
 
 def call(target: str, *arguments: object) -> "Any":
     """Calls one of the hook's functions, whose module is loaded only now. A failure returns None."""
     try:
-        module, _, name = f"_allot.{target}".rpartition(".")
-        __import__(module)
-        return getattr(sys.modules[module], name)(*arguments)
+        if target not in _functions:
+            module, _, name = f"_allot.{target}".rpartition(".")
+            __import__(module)
+            _functions[target] = getattr(sys.modules[module], name)
+        return _functions[target](*arguments)
     except Exception:
         if b"ALLOT_DEBUG" in sys.modules["posix"].environ:
             sys.__excepthook__(*sys.exc_info())

@@ -20,7 +20,7 @@ follower = ctypes.PyDLL(os.path.join(_directory, "libfollower.so"))
 follower.follower_has_joined.restype = ctypes.c_bool
 follower.follower_torch_setter_would_add_threads.restype = ctypes.c_bool
 follower.follower_fixed_reason.restype = ctypes.c_char_p
-follower.follower_follow_pool.argtypes = (ctypes.c_int, ctypes.py_object)  # It serves as a signal handler.
+follower.follower_counts_are_programs.restype = ctypes.c_bool
 
 
 def stop() -> None:

@@ -5,7 +5,6 @@ the guest of one, unless it is a worker of a pool. A worker runs its part of the
 for allot. It joins only when it is given a device or enters a process group.
 """
 
-import _signal  # type: ignore[import-not-found]  # `signal` would import more.
 import atexit
 import os
 import sys
@@ -75,6 +74,8 @@ def after_runtime(spec: "ModuleSpec") -> None:
     if spec.name != "numpy" and spec.name in sys.modules:
         imports.call(f"guards.watch_{spec.name}")
     follower.follower_load(False)
+    if _pool_threads and not _loading:
+        imports.call("tasks.find_pipe")
 
 
 def _has_new_place() -> bool:
@@ -98,14 +99,7 @@ def decide() -> None:
     imports.before[""] = ["process.watch_for_device"]
     shared = min(_pool_threads, users or sys.maxsize, launchers or sys.maxsize)
     if has_runtime and shared > threads:
-        imports.call("process.watch_pool", shared)
-
-
-def watch_pool(shared: int) -> None:
-    """native/siblings.h says why this takes a signal. Off the main thread it fails, and the count stays."""
-    if _signal.getsignal(_signal.SIGURG) in (_signal.SIG_DFL, follower.follower_follow_pool):
-        _signal.signal(_signal.SIGURG, follower.follower_follow_pool)
-        follower.follower_watch_pool(shared)
+        imports.call("tasks.follow", shared)
 
 
 def watch_for_device() -> None:

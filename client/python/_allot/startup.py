@@ -76,6 +76,8 @@ def arm() -> None:
     )
     for module in ("multiprocessing", "multiprocess", "loky.backend", "joblib.externals.loky.backend"):
         imports.when_imported(f"{module}.spawn", "children.watch_spawning")
+    for module in ("multiprocessing.pool", "concurrent.futures.process"):
+        imports.when_imported(module, "tasks.watch_owner")
     wrappers.watch_os()
     imports.when_imported("subprocess", "wrappers.watch_subprocess")
     for module in ("numpy", "torch", "paddle"):

@@ -205,6 +205,20 @@ bool counts_are_held(void)
     return false;
 }
 
+bool counts_are_programs(void)
+{
+    FOREACH_RUNTIME(runtime)
+        if (can_be_asked(runtime) && *left_with(runtime) && *left_with(runtime) != (unsigned)runtime->get())
+            return true;
+    return counts_are_held();
+}
+
+void counts_lower_holds(unsigned threads)
+{
+    for (enum hold hold = 0; hold < HOLD_KINDS; hold++)
+        holds[hold].threads = smaller(holds[hold].threads, threads);
+}
+
 unsigned counts_hold_changes(void)
 {
     return hold_changes;

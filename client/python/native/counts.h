@@ -54,6 +54,12 @@ void counts_hold(enum hold hold, const char *reason, unsigned threads, unsigned 
 void counts_release(enum hold hold);
 bool counts_are_held(void);
 
+/* Whether there is a hold, or the program has set a count in a way that the guards cannot see. */
+bool counts_are_programs(void);
+
+/* A worker inherits its owner's holds, but not their counts. */
+void counts_lower_holds(unsigned threads);
+
 /* The process has a new device or rank, and with it a new budget. Holds move to that where they can. */
 void counts_move_holds(unsigned budget);
 

@@ -9,9 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "client/python/native/backlog.h"
 #include "client/python/native/libgomp.h"
 #include "client/python/native/record.h"
-#include "client/python/native/siblings.h"
 #include "client/python/native/variables.h"
 #include "client/python/native/watcher.h"
 #include "common/rules/affinity.h"
@@ -37,6 +37,10 @@ static struct limits limits;
 static bool program_wrote_count; /* OMP_NUM_THREADS is the program's, and stays as it wrote it */
 static unsigned loading;         /* runtimes that are being imported */
 static unsigned worker_threads;  /* its count while it has not joined, or 0 if that is not allot's to say */
+static unsigned pool_threads;    /* what a worker shares with the rest of its pool, or 0 */
+static unsigned task_threads;    /* its present task's part of that */
+static int task_pipe = -1;
+static pthread_t task_thread;
 
 static unsigned package_joins, package_syncers;
 static unsigned executor_threads; /* the most that an executor runs, or 0 if none has run a task */
@@ -58,7 +62,7 @@ static struct aim current_aim(bool with_loan)
         return record_aim(with_loan && !counts_are_held());
     /* What a worker gets from its idle siblings is to it as a loan is to a member. */
     unsigned own = at_least_one(worker_threads);
-    return (struct aim){with_loan && !counts_are_held() ? larger(own, siblings_part()) : own, own};
+    return (struct aim){with_loan && !counts_are_held() ? larger(own, task_threads) : own, own};
 }
 
 static bool identify(struct library *library)
@@ -175,7 +179,7 @@ static int tell_facts(void)
 {
     facts.borrows =
         elastic || package_syncers || executor_threads || (package_joins && !watcher_is_running());
-    siblings_stop();
+    pool_threads = task_threads = 0;
     int error = record_tell();
     if (watcher_is_running())
         awaited_member = record_member();
@@ -306,25 +310,57 @@ EXPORTED void follower_work(unsigned threads)
     LOCK_UNTIL_RETURN;
     worker_threads = threads;
     counts_narrow(threads);
+    counts_lower_holds(threads);
     variables_export(threads, threads);
     variables_lower_others(threads);
 }
 
-/* Lets a worker run more threads while others of its pool are idle. They share `budget`. Call it on the main
- * thread, just after making follower_follow_pool() Python's handler for SIGURG. */
-EXPORTED void follower_watch_pool(unsigned budget)
+/* Lets a worker's main thread share `budget` with the others of its pool. */
+EXPORTED void follower_share(unsigned budget)
 {
     LOCK_UNTIL_RETURN;
     counts_remember();
-    siblings_watch(worker_threads, budget);
+    pool_threads = gettid() == getpid() ? budget : 0;
+    task_thread = pthread_self();
 }
 
-EXPORTED void follower_follow_pool(void)
+static void begin_task(void)
 {
+    unsigned before = larger(task_threads, worker_threads);
+    unsigned part = backlog_choose_count(task_pipe, pool_threads, worker_threads, before);
+    if (part == before)
+        return;
     discover();
     LOCK_UNTIL_RETURN;
-    if (siblings_are_watched() && !loading)
-        step_worker();
+    task_threads = part;
+    step_worker();
+}
+
+/* Call it when a message has been read. Returns -1 if it needs follower_take_tasks_from() first. */
+EXPORTED int follower_begin_task(void)
+{
+    if (!pool_threads || !pthread_equal(pthread_self(), task_thread))
+        return 0;
+    if (task_pipe >= 0)
+        begin_task();
+    return task_pipe;
+}
+
+EXPORTED void follower_take_tasks_from(int pipe)
+{
+    task_pipe = pipe;
+    follower_begin_task();
+}
+
+EXPORTED void follower_state_backlog(int pipe, unsigned tasks)
+{
+    backlog_state(pipe, tasks);
+}
+
+EXPORTED bool follower_counts_are_programs(void)
+{
+    LOCK_UNTIL_RETURN;
+    return counts_are_programs();
 }
 
 /* Starts to watch a worker that has initialised a driver, so that it joins once it has a device. */
@@ -342,9 +378,10 @@ EXPORTED void follower_load(bool begins)
     discover();
     LOCK_UNTIL_RETURN;
     loading += begins ? 1 : loading ? -1 : 0;
-    siblings_note_loading(loading);
-    if (!begins && siblings_are_watched())
+    if (!begins && pool_threads) {
         counts_remember();
+        step_worker();
+    }
     if (!record_member())
         return;
     struct aim aim = current_aim(false);
@@ -438,7 +475,7 @@ EXPORTED void follower_hold(enum hold hold, const char *reason, unsigned own_tor
         }
         hold_at_usual_budget(hold, reason);
     }
-    if (siblings_are_watched())
+    if (pool_threads)
         step_worker();
     else if (watcher_is_running() || package_syncers)
         step(false);
@@ -513,12 +550,12 @@ EXPORTED void follower_in_forked_child(void)
     runtimes_in_forked_child();
     counts_in_forked_child();
     record_in_forked_child();
-    siblings_forget();
     counts_narrow(UINT_MAX);
     awaited_member = nullptr;
     main_thread_must_tell = false;
     read_loading = nullptr;
-    package_joins = package_syncers = executor_threads = worker_threads = 0;
+    task_pipe = -1;
+    package_joins = package_syncers = executor_threads = worker_threads = pool_threads = task_threads = 0;
 }
 
 /* The `allot` package */

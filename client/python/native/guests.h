@@ -1,4 +1,7 @@
-/* Counts the guests that share one member's budget, so that each can run its part of it. */
+/* Counts the guests that share one member's budget, so that each can run its part of it.
+ *
+ * A guest locks the byte at its pid in a file that they all open, the member's /proc/PID/stat, and a second
+ * byte while it is busy. The kernel drops a lock with its process, so the count cannot go stale. */
 #pragma once
 
 #include <sys/types.h>
