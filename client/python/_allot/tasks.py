@@ -10,7 +10,7 @@ import sys
 from _weakref import ref
 
 from _allot.imports import call, when_imported
-from _allot.wrappers import observe
+from _allot.wrappers import hide_own_frame, observe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def watch_messages(spec: ModuleSpec) -> None:
         try:
             message = load(*args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            hide_own_frame(error)
             raise
         if begin_task() < 0:
             call("tasks.find_pipe")

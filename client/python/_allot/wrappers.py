@@ -12,6 +12,18 @@ if TYPE_CHECKING:
 SKIP = object()
 
 
+def hide_own_frame(error: BaseException) -> None:
+    """Call this before a bare `raise`, and the traceback is the one that it would be without the hook."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+    if sys.version_info < (3, 11):  # There, `raise` takes the traceback from sys.exc_info().
+        import ctypes
+
+        parts = [ctypes.py_object(part) for part in (type(error), error, error.__traceback__)]
+        for part in parts:
+            ctypes.pythonapi.Py_IncRef(part)
+        ctypes.pythonapi.PyErr_SetExcInfo(*parts)
+
+
 def observe(owner: object, name: str, before: str = "", after: str = "") -> bool:
     """Wraps a function of a module or class, and returns whether there is one.
 
@@ -30,8 +42,7 @@ def observe(owner: object, name: str, before: str = "", after: str = "") -> bool
         try:
             result = function(*(verdict or args), **kwargs)
         except BaseException as error:
-            # The traceback is to be the one that the program would get without the hook.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            hide_own_frame(error)
             raise
         if after:
             call(after, frame, result, args)
