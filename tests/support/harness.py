@@ -213,10 +213,11 @@ class Bed(contextlib.AbstractContextManager):
     def drive(self, *command, **options):
         return Driven(self.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options))
 
-    def library_member(self, env=None):
-        """Starts tests/system/member.c and has it join."""
+    def library_member(self, env=None, admitted=True):
+        """Starts tests/system/member.c and has it join. On a busy machine that may take a second attempt."""
         member = self.drive(MEMBER, env=env)
         assert member.ask("join") == 0
+        wait_until(lambda: not admitted or ".page" in Path(f"/proc/{member.pid}/maps").read_text())
         return member
 
     def join(self, environment=None, user=None, **request):

@@ -85,7 +85,7 @@ def test_pinned_and_fixed_counts_stay_and_lower_no_budget(node):
 
 
 def test_without_a_daemon_the_users_count_stands_until_one_answers(bed):
-    member = bed.library_member({"OMP_NUM_THREADS": 7, **on_device(0)})
+    member = bed.library_member({"OMP_NUM_THREADS": 7, **on_device(0)}, admitted=False)
     assert member.ask("threads") == 7
     bed.start_node()
     bed.join(on_device(0))
@@ -95,7 +95,7 @@ def test_without_a_daemon_the_users_count_stands_until_one_answers(bed):
 def test_a_stopped_daemon_delays_a_join_only_by_its_timeout(node):
     node.pause_daemon()
     start = time.monotonic()
-    member = node.library_member({"OMP_NUM_THREADS": 13, **on_device(0)})
+    member = node.library_member({"OMP_NUM_THREADS": 13, **on_device(0)}, admitted=False)
     assert 0.1 <= time.monotonic() - start < 5
     assert member.ask("threads") == 13
     node.resume_daemon()
@@ -105,7 +105,7 @@ def test_a_stopped_daemon_delays_a_join_only_by_its_timeout(node):
 
 def test_a_member_that_gave_up_waiting_leaves_nothing_behind(node):
     node.pause_daemon()
-    node.library_member().ask("leave")
+    node.library_member(admitted=False).ask("leave")
     node.resume_daemon()
     assert not node.members()
 
@@ -121,7 +121,7 @@ def test_a_leave_gets_through_a_full_report_channel(node):
 
 
 def test_allot_disable_keeps_the_library_off_the_daemon(node):
-    member = node.library_member({"ALLOT_DISABLE": 1, "OMP_NUM_THREADS": 40})
+    member = node.library_member({"ALLOT_DISABLE": 1, "OMP_NUM_THREADS": 40}, admitted=False)
     assert member.ask("threads") == 40
     assert not node.members()
 

@@ -10,6 +10,7 @@ from subprocess import PIPE
 
 import pytest
 from support.harness import ALLOT, ALLOTD, MEMBER, VarlinkError, on_device, wait_until
+from support.waiting import eventually
 
 KEPT = ("pid", "uid", "job", "job_id", "rank", "devices", "mode", "budget", "threads", "home")
 
@@ -151,7 +152,7 @@ def test_a_library_member_whose_record_was_lost_joins_again(node):
     node.kill(node.daemon)
     shutil.rmtree(first_record(node).parent)
     node.start_node()
-    wait_until(lambda: ledger(node) == before)
+    eventually(lambda: ledger(node), before)
     node.join(on_device(0))
     member.wait_for(3)
 

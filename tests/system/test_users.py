@@ -280,7 +280,7 @@ def test_running_out_of_descriptors_is_survived(bed):
         with pytest.raises(VarlinkError, match="Unavailable"):
             connections[0].call("Join", pid=process_of(bed, ALICE))
         assert member.ask("threads") == 6
-        late = bed.library_member(on_device(0))
+        late = bed.library_member(on_device(0), admitted=False)
     member.wait_for(3)
     assert {entry["pid"] for entry in bed.members()} == {member.pid, late.pid}
 

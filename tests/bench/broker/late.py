@@ -22,7 +22,7 @@ def start_jobs(bed):
 
 def start_library_members(bed):
     for index in range(JOBS):
-        bed.library_member(on_device(index % 8))
+        bed.library_member(on_device(index % 8), admitted=False)
 
 
 def count_members(bed):
