@@ -60,8 +60,8 @@ static struct words find_bss(const struct dl_phdr_info *info)
         ElfW(Addr) start = info->dlpi_addr + each->p_vaddr;
         ElfW(Addr) first = roundup(start + each->p_filesz, sizeof(int)), end = start + each->p_memsz;
         if (each->p_type == PT_LOAD && each->p_flags & PF_W && first < end)
-            return (struct words){(int *)first,
-                                  (end - first) / sizeof(int)}; // NOLINT(performance-no-int-to-ptr)
+            // NOLINTNEXTLINE(performance-no-int-to-ptr)
+            return (struct words){(int *)first, (end - first) / sizeof(int)};
     }
     return (struct words){};
 }

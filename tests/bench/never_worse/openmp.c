@@ -34,5 +34,5 @@ int main(void)
             sweep(grids[step % 2], grids[1 - step % 2]);
         dprintf(connection, "{\"steps\": %ld}\n", steps);
     }
-    return fclose(orders);
+    return orders ? fclose(orders) : 1;
 }

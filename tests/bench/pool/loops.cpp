@@ -186,7 +186,8 @@ Loop on_pthreadpool()
 // The limit: other threads spin on one atomic, do an equal part of the items, and each answer on their own.
 Loop on_bare_atomics()
 {
-    struct alignas(128) Answer : std::atomic<unsigned long> {};
+    struct alignas(128) Answer : std::atomic<unsigned long> {
+    };
     struct Shared {
         alignas(128) std::atomic<unsigned long> started;
         Call call;
