@@ -253,6 +253,26 @@ say(*multiprocessing.get_context("fork").Pool(6).apply(look))
     assert Program(node, source, env=on_device(0)).said() == [(ALL_CPUS, 1, "", True)]
 
 
+@needs_two_cpus
+def test_a_task_keeps_its_count_past_a_limit_and_a_message_of_its_own(node):
+    source = f"""{HALF_EMPTY_POOL}
+context = multiprocessing.get_context("fork")
+started, queue = context.Event(), context.Queue()
+def work():
+    with threadpoolctl.threadpool_limits(1):
+        started.set()
+    queue.get()
+    return blas()
+pool = context.Pool(6)
+lone = pool.apply_async(work)
+started.wait()
+pool.map(count, range(60), 1)
+queue.put(0)
+say(lone.get(), *set(pool.map(wait_for_all, range(6), 1)))
+"""
+    assert Program(node, source, env=on_device(0)).said() == [(ALL_CPUS, 1)]
+
+
 LIMIT = "threadpoolctl.threadpool_limits(1)"
 UNSEEN_LIMIT = "threadpoolctl.ThreadpoolController().lib_controllers[0].set_num_threads(1)"
 

@@ -221,8 +221,9 @@ def test_rewriting_the_environment_changes_nothing(python):
     python.entry(mode="following")
 
 
-def test_a_librarys_own_variable_stands_and_is_named(node):
-    python = Python(node, *RUN, env={"OPENBLAS_NUM_THREADS": 1, "MKL_NUM_THREADS": 1})
+@pytest.mark.parametrize("name", ["OPENBLAS", "OPENBLAS_DEFAULT", "GOTO"])
+def test_a_librarys_own_variable_stands_and_is_named(node, name):
+    python = Python(node, *RUN, env={f"{name}_NUM_THREADS": 1, "MKL_NUM_THREADS": 1})
     python(LOAD)
     python.fixed_because("_NUM_THREADS sets", 1)
 

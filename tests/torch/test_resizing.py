@@ -98,6 +98,15 @@ with threadpoolctl.threadpool_limits(1):
         python.entry(mode="following", threads=threads, applied=threads)
 
 
+def test_a_count_that_the_program_chose_survives_being_saved_and_restored(node):
+    python = Python(node, *RUN, env=on_device(0))
+    python(LOAD)
+    python.cap(1)
+    wait_until(lambda: python("counts()") == {1})
+    python("for threads in 1, 2, 1: torch.set_num_threads(threads)")
+    python.fixed_because("sets its own", 1)
+
+
 def test_a_busy_job_borrows_but_its_new_threads_do_not_inherit_the_loan(bed):
     python = borrower(bed, *ELASTIC)
     assert python("compute_until(2) or on_new_thread(torch.get_num_threads)") == 1

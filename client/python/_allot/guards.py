@@ -121,7 +121,8 @@ def setting_torch_count(frame: FrameType, args: tuple[Any, ...]) -> object:
     if threads == _torch_count_before != now:  # The program puts back the count that it found.
         _torch_count_before = None
     else:
-        _torch_count_before = _torch_count_before or now
+        # A program that asks for the count it already has means it, so no later call puts allot's back.
+        _torch_count_before = _torch_count_before or (now if threads != now else -1)
         _hold(native.HOLD_TORCH_COUNT, "sets its own thread count with torch.set_num_threads", frame, threads)
     return None
 

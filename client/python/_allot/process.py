@@ -75,7 +75,7 @@ def after_runtime(spec: "ModuleSpec") -> None:
         imports.call(f"guards.watch_{spec.name}")
     follower.follower_load(False)
     if _pool_threads and not _loading:
-        imports.call("tasks.find_pipe")
+        imports.call("tasks.after_runtime")
 
 
 def _has_new_place() -> bool:

@@ -14,12 +14,16 @@ from _allot.wrappers import hide_own_frame, observe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
-    from types import FrameType
+    from types import CodeType, FrameType
     from typing import Any
 
 _last_stated: tuple[object, int] | None = None
 _is_watching_messages = False
+# In a worker: the function that takes tasks from the pool, and the descriptor that it reads.
+_loop: CodeType | None = None
+_pipe = -1
 
 
 def watch_owner(spec: ModuleSpec) -> None:
@@ -32,53 +36,64 @@ def watch_owner(spec: ModuleSpec) -> None:
             observe(result, "__init__", after="tasks.state_pools_backlog")
 
 
-def _state(queue: Any, tasks: int) -> None:
+def _state(pool: Any, queue: Any, count_tasks: Callable[[Any], int], tasks: int) -> None:
+    """Another thread may submit work meanwhile, so after each statement it counts again."""
     global _last_stated
-    if (stated := (ref(queue), tasks)) != _last_stated:
+    while (stated := (ref(queue), tasks)) != _last_stated:
         from _allot.native import follower
 
-        _last_stated = stated
         follower.follower_state_backlog(queue._reader.fileno(), tasks)
+        _last_stated = stated
+        tasks = max(tasks, count_tasks(pool))
+
+
+def _count_in_executor(executor: Any, new: int = 0) -> int:
+    return int(min(len(executor._pending_work_items) + new, executor._max_workers))
 
 
 def state_executors_backlog(frame: FrameType, *_: object) -> None:
     executor = frame.f_locals["self"]
-    _state(executor._call_queue, min(len(executor._pending_work_items) + 1, executor._max_workers))
+    _state(executor, executor._call_queue, _count_in_executor, _count_in_executor(executor, 1))
 
 
-def _tasks_left(job: Any, if_unknown: int) -> int:
+def _tasks_left(job: Any, size: int) -> int:
     if not hasattr(job, "_index"):
         return int(getattr(job, "_number_left", 1))
-    return if_unknown if job._length is None else int(job._length - job._index)
+    length = job._length or getattr(job, "_allot_length", None)
+    return size if length is None else int(length - job._index)
+
+
+def _count_in_pool(pool: Any) -> int:
+    size: int = pool._processes
+    if len(pool._cache) >= size:
+        return size
+    return max(1, min(size, sum([_tasks_left(job, size) for job in list(pool._cache.values())])))
 
 
 def state_pools_backlog(frame: FrameType, _: None, args: tuple[Any, ...]) -> None:
     job, pool = args[:2]
-    if frame.f_code.co_name == "__init__" or not hasattr(pool._inqueue, "_reader"):  # A ThreadPool has none.
+    caller = frame.f_code.co_name
+    if caller == "__init__" or not hasattr(pool._inqueue, "_reader"):  # A ThreadPool has none.
         return
-    size = tasks = pool._processes
-    if len(pool._cache) == 1 and frame.f_code.co_name == "apply_async":
-        tasks = 1
-    elif len(pool._cache) < size:
-        # The result of imap() learns its length only when the last task has been queued.
-        given = frame.f_locals if hasattr(job, "_index") else {}
-        has_length = type(given.get("iterable")) in (list, tuple, range)
-        new = -(-len(given["iterable"]) // given["chunksize"]) if has_length else size
-        tasks = sum(_tasks_left(other, new if other is job else size) for other in list(pool._cache.values()))
-    _state(pool._inqueue, max(1, min(tasks, size)))
+    # The result of imap() learns its length only when the last task has been queued.
+    if caller.startswith("imap") and type((given := frame.f_locals)["iterable"]) in (list, tuple, range):
+        job._allot_length = -(-len(given["iterable"]) // given["chunksize"])
+    is_alone = caller == "apply_async" and len(pool._cache) == 1
+    _state(pool, pool._inqueue, _count_in_pool, 1 if is_alone else _count_in_pool(pool))
 
 
 def follow(budget: int) -> None:
     """Has this worker share `budget` with the others, from its next task on."""
-    global _is_watching_messages
+    global _is_watching_messages, _loop
     sys.modules["_allot.native"].follower.follower_share(budget)
+    _loop = None
     if not _is_watching_messages:
         _is_watching_messages = True
         when_imported("multiprocessing.reduction", "tasks.watch_messages")
 
 
 def watch_messages(spec: ModuleSpec) -> None:
-    """This runs for each task, however short, so it does without observe() and calls only C where it can."""
+    """This runs for each task, however short, so it does without observe()."""
     pickler = sys.modules[spec.name].ForkingPickler
     load, begin_task = pickler.loads, sys.modules["_allot.native"].follower.follower_begin_task
 
@@ -88,15 +103,28 @@ def watch_messages(spec: ModuleSpec) -> None:
         except BaseException as error:
             hide_own_frame(error)
             raise
-        if begin_task() < 0:
-            call("tasks.find_pipe")
+        if not _loop:
+            call("tasks.find_loop")
+        reader = sys._getframe().f_back
+        if reader and reader.f_back and reader.f_back.f_code is _loop:
+            begin_task(_pipe)
         return message
 
     pickler.loads = staticmethod(loads)
 
 
-def find_pipe() -> None:
-    """A worker has its pool's queue only once it is running. It may be in a task by now."""
+def find_loop() -> None:
+    """A worker has its pool's loop and queue only once it is running."""
+    global _loop, _pipe
     process = sys.modules["multiprocessing.process"].current_process()
-    if queue := getattr(process, "_args", ()):
-        sys.modules["_allot.native"].follower.follower_take_tasks_from(queue[0]._reader.fileno())
+    if (arguments := getattr(process, "_args", ())) and hasattr(arguments[0], "_reader"):
+        _loop, _pipe = process._target.__code__, arguments[0]._reader.fileno()
+
+
+def after_runtime() -> None:
+    """A task may import the runtime itself."""
+    threading = sys.modules["threading"]
+    if _is_watching_messages and threading.current_thread() is threading.main_thread():
+        find_loop()
+        if _loop:
+            sys.modules["_allot.native"].follower.follower_begin_task(_pipe)

@@ -39,8 +39,6 @@ static unsigned loading;         /* runtimes that are being imported */
 static unsigned worker_threads;  /* its count while it has not joined, or 0 if that is not allot's to say */
 static unsigned pool_threads;    /* what a worker shares with the rest of its pool, or 0 */
 static unsigned task_threads;    /* its present task's part of that */
-static int task_pipe = -1;
-static pthread_t task_thread;
 
 static unsigned package_joins, package_syncers;
 static unsigned executor_threads; /* the most that an executor runs, or 0 if none has run a task */
@@ -315,41 +313,29 @@ EXPORTED void follower_work(unsigned threads)
     variables_lower_others(threads);
 }
 
-/* Lets a worker's main thread share `budget` with the others of its pool. */
+/* Lets a worker share `budget` with the others of its pool. */
 EXPORTED void follower_share(unsigned budget)
 {
     LOCK_UNTIL_RETURN;
     counts_remember();
-    pool_threads = gettid() == getpid() ? budget : 0;
-    task_thread = pthread_self();
+    pool_threads = budget;
 }
 
-static void begin_task(void)
+/* Call it on a worker's main thread. `pipe` carries the pool's tasks. */
+EXPORTED void follower_begin_task(int pipe)
 {
+    static unsigned hold_changes_at_last_task;
+    if (!pool_threads)
+        return;
     unsigned before = larger(task_threads, worker_threads);
-    unsigned part = backlog_choose_count(task_pipe, pool_threads, worker_threads, before);
-    if (part == before)
+    unsigned part = backlog_choose_count(pipe, pool_threads, worker_threads, before);
+    if (part == before && counts_hold_changes() == hold_changes_at_last_task)
         return;
     discover();
     LOCK_UNTIL_RETURN;
     task_threads = part;
     step_worker();
-}
-
-/* Call it when a message has been read. Returns -1 if it needs follower_take_tasks_from() first. */
-EXPORTED int follower_begin_task(void)
-{
-    if (!pool_threads || !pthread_equal(pthread_self(), task_thread))
-        return 0;
-    if (task_pipe >= 0)
-        begin_task();
-    return task_pipe;
-}
-
-EXPORTED void follower_take_tasks_from(int pipe)
-{
-    task_pipe = pipe;
-    follower_begin_task();
+    hold_changes_at_last_task = counts_hold_changes();
 }
 
 EXPORTED void follower_state_backlog(int pipe, unsigned tasks)
@@ -474,10 +460,10 @@ EXPORTED void follower_hold(enum hold hold, const char *reason, unsigned own_tor
             adopt_device();
         }
         hold_at_usual_budget(hold, reason);
+        if (pool_threads)
+            step_worker();
     }
-    if (pool_threads)
-        step_worker();
-    else if (watcher_is_running() || package_syncers)
+    if (!pool_threads && (watcher_is_running() || package_syncers))
         step(false);
 }
 
@@ -554,7 +540,6 @@ EXPORTED void follower_in_forked_child(void)
     awaited_member = nullptr;
     main_thread_must_tell = false;
     read_loading = nullptr;
-    task_pipe = -1;
     package_joins = package_syncers = executor_threads = worker_threads = pool_threads = task_threads = 0;
 }
 

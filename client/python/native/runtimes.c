@@ -18,6 +18,10 @@ static struct openmp mkl_openmp;
 
 /* Publishing what a scan has found */
 
+static const char *const MKL_VARIABLES[] = {"MKL_NUM_THREADS", nullptr};
+static const char *const OPENBLAS_VARIABLES[] = {"OPENBLAS_NUM_THREADS", "OPENBLAS_DEFAULT_NUM_THREADS",
+                                                 "GOTO_NUM_THREADS", nullptr};
+
 static struct runtime named(enum runtime_kind kind, const char *name)
 {
     struct runtime runtime = {.kind = kind};
@@ -31,8 +35,9 @@ static void add(const void *found)
         return;
     struct runtime *runtime = &runtimes[runtime_count++];
     *runtime = *(const struct runtime *)found;
-    if (runtime->own_variable && text_number(getenv(runtime->own_variable), INT32_MAX) <= 0)
-        runtime->own_variable = nullptr;
+    for (const char *const *name = runtime->variables; name && *name && !runtime->own_variable; name++)
+        if (text_number(getenv(*name), INT32_MAX) > 0)
+            runtime->own_variable = *name;
 }
 
 static void add_by_name(const void *name)
@@ -87,11 +92,11 @@ static struct openmp find_openmp(const struct library *library, const char *symb
 }
 
 static void note_resizable(struct library *library, struct runtime *runtime, const char *getter,
-                           const char *setter, const char *variable)
+                           const char *setter, const char *const *variables)
 {
     runtime->get = dlsym(library->handle, getter);
     runtime->set = dlsym(library->handle, setter);
-    runtime->own_variable = variable;
+    runtime->variables = variables;
     if (!runtime->get || !runtime->set)
         runtime->kind = RUNTIME_OTHER;
     library_note(library, add, runtime, sizeof *runtime);
@@ -112,8 +117,7 @@ static void note_torch(struct library *library)
     for (size_t i = 0; i < DETERMINISM_FLAGS; i++)
         torch.torch_flags[i] = dlsym(library->handle, flags[i]);
     /* Only its own setter also drops the oneDNN plans that were made for the old count. */
-    note_resizable(library, &torch, "_ZN2at15get_num_threadsEv", "_ZN2at15set_num_threadsEi",
-                   "MKL_NUM_THREADS");
+    note_resizable(library, &torch, "_ZN2at15get_num_threadsEv", "_ZN2at15set_num_threadsEi", MKL_VARIABLES);
 }
 
 static bool note_openblas(struct library *library)
@@ -132,7 +136,7 @@ static bool note_openblas(struct library *library)
         struct runtime openblas = named(RUNTIME_OPENBLAS, "OpenBLAS");
         openblas.openblas_count = dlsym(library->handle, "blas_cpu_number");
         openblas.openblas_variables = library->bss;
-        note_resizable(library, &openblas, getter, setter, "OPENBLAS_NUM_THREADS");
+        note_resizable(library, &openblas, getter, setter, OPENBLAS_VARIABLES);
         return true;
     }
     return false;
@@ -167,7 +171,7 @@ bool runtimes_identify(struct library *library)
     if (text_starts_with(library->file, "libmkl_rt.")) {
         struct runtime mkl = named(RUNTIME_MKL, "MKL");
         mkl.set_mkl_dynamic = dlsym(library->handle, "MKL_Set_Dynamic");
-        note_resizable(library, &mkl, "MKL_Get_Max_Threads", "MKL_Set_Num_Threads_Local", "MKL_NUM_THREADS");
+        note_resizable(library, &mkl, "MKL_Get_Max_Threads", "MKL_Set_Num_Threads_Local", MKL_VARIABLES);
         return true;
     }
     if (text_starts_with(library->file, "libmkl_")) {

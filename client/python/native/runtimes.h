@@ -38,7 +38,8 @@ struct runtime {
     unsigned count;   /* when it was last looked at */
     unsigned largest; /* the most threads that it has been seen to have */
 
-    const char *own_variable; /* such as MKL_NUM_THREADS, if the user has given it a count with that */
+    const char *const *variables; /* those that it prefers to OMP_NUM_THREADS, up to a null */
+    const char *own_variable;     /* the one with which the user has given it a count, or null */
     struct openmp openmp;
     int (*get)(void);
     void (*set)(int threads);
