@@ -134,6 +134,8 @@ def torch_count_was_set(frame: FrameType, _: None, args: tuple[Any, ...]) -> Non
         follower.follower_limit_torch(int(args[0]))
     elif _torch_count_before is None:
         follower.follower_release(native.HOLD_TORCH_COUNT)
+    else:
+        follower.follower_step()  # Only this thread can read its new count, and it may block next.
 
 
 def chose_algorithms(frame: FrameType, *_: object) -> None:
