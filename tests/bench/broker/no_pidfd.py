@@ -12,14 +12,16 @@ from common import cpu_seconds, show
 
 
 def milliseconds_to_return(bed):
-    process = bed.join(on_device(0))
+    """A neighbour waits for the budget, since a Status call would make the daemon look for ends at once."""
+    neighbour, process = bed.library_member(on_device(0)), bed.join(on_device(0))
+    neighbour.wait_for(3)
     time.sleep(random.uniform(0, 0.1))
-    with bed.connect() as connection:
-        start = time.perf_counter()
-        process.kill()
-        while connection.call("Status")["members"]:
-            time.sleep(0.001)
-        return (time.perf_counter() - start) * 1000
+    start = time.perf_counter()
+    process.kill()
+    assert neighbour.ask("wait", 3) == 6
+    elapsed = time.perf_counter() - start
+    bed.kill(neighbour.process)
+    return elapsed * 1000
 
 
 def wakeups(pid):

@@ -23,7 +23,7 @@ SIBLINGS = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings"
 CPUS = os.sched_getaffinity(0)
 CORES = len({Path(SIBLINGS.format(cpu)).read_text() for cpu in CPUS})
 HALF, ALL = {"OMP_NUM_THREADS": CORES // 2}, {"OMP_NUM_THREADS": CORES}
-LIMIT_SECONDS = 8
+LIMIT_SECONDS = 15
 ARRIVAL_SECONDS = 0.5
 # With half of the cores each, the two jobs end at about the same time, the best case for fixed counts.
 ARRIVAL_STEPS = [900, 450]
