@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 static allot_member *member;
-static atomic_bool stuck;
+static atomic_bool stuck, loop_sticks;
 static atomic_int stuck_items;
 
 static long join(unsigned threads)
@@ -35,7 +35,7 @@ static void compute_for(long nanoseconds)
 static void doze(void *unused, size_t begin, size_t end, unsigned worker)
 {
     (void)unused, (void)begin, (void)end;
-    bool is_stuck = stuck;
+    bool is_stuck = loop_sticks && stuck;
     stuck_items += is_stuck;
     do {
         compute_for(worker == 0 ? 2000000 : 0);
@@ -45,8 +45,11 @@ static void doze(void *unused, size_t begin, size_t end, unsigned worker)
 
 static void *loop_for_ever(void *pool)
 {
-    for (;;)
+    for (;;) {
+        /* Only a whole loop sticks. One that is under way may have few items left, or an earlier grant. */
+        loop_sticks = stuck;
         allot_for(pool, 256, doze, nullptr);
+    }
     return nullptr;
 }
 
